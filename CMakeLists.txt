@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.24)
+project(warpdecode VERSION 0.1.0 LANGUAGES C CXX)
+
+option(WD_CUDA "Build the CUDA back end when a toolkit is found" ON)
+option(WD_DECODE "Build the warpdecode library and command" ON)
+option(WD_FORGE "Build warpforge" ON)
+option(WD_TESTS "Build the tests" ON)
+option(WD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Toolchain)
+include(Dependencies)
+include(Components)
+
+wd_add_components(src/base src/measure)
+if(WD_DECODE)
+  wd_add_components(src/format src/moe src/cpu src/cuda src/checkpoint src/api src/bench cli)
+endif()
+if(WD_FORGE)
+  wd_add_components(src/forge)
+endif()
