@@ -1,0 +1,25 @@
+// A folder of problems and built candidates, to be judged on another host that needs no network:
+//   problems/DIGEST/   jobs/ID/{job.json, solution.json, candidate.so}   verdicts/ID.jsonl
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "forge/judge/judge.h"
+
+namespace wd::forge {
+
+// Compiles, and adds the job unless that fails. `id` is made of letters, digits, '.', '_' and '-'; adding one again
+// replaces it. A torch extension must match the judging host's torch, so it is left to be built there.
+Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& problem, const Solution& solution,
+                   const Target& target, const CompileOptions& options = {});
+
+// Judges every job that has no verdict yet, on the device that it was built for (`options.device` is ignored).
+void judge_batch(const fs::path& batch, const JudgeOptions& options,
+                 const std::function<void(const std::string& id, const Verdict&)>& on_verdict = {});
+
+// By job id.
+std::map<std::string, Verdict> read_batch_verdicts(const fs::path& batch);
+
+}  // namespace wd::forge
