@@ -1,0 +1,2 @@
+wd_library(wd_cpu wd_moe)
+wd_test(cpu cpu wd_cpu)

@@ -1,0 +1,61 @@
+#include "cuda/device.h"
+
+#include "base/error.h"
+#include "cuda/check.h"
+
+namespace wd::cuda {
+namespace {
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  return device;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so not left for the caller's next CUDA call
+  fail(ErrorKind::kDevice, "CUDA failed while {}: {}", action, cudaGetErrorString(status));
+}
+
+void require_on_device(const void* pointer, const char* owner, const char* name) {
+  if (pointer == nullptr) return;
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, pointer), "checking a pointer");
+  require(attributes.type != cudaMemoryTypeUnregistered, "{}.{} is host memory, but the device is CUDA", owner, name);
+  if (attributes.type != cudaMemoryTypeDevice) return;
+  const int device = current_device();
+  require(attributes.device == device, "{}.{} is on GPU {}, but GPU {} is current", owner, name, attributes.device,
+          device);
+}
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+std::string device_name() {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, current_device()), "reading the GPU's properties");
+  return properties.name;
+}
+
+void FreeOnDevice::operator()(uint8_t* data) const { cudaFree(data); }
+
+DeviceMemory allocate(size_t bytes) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes), fmt::format("allocating {} bytes", bytes).c_str());
+  return DeviceMemory(static_cast<uint8_t*>(data));
+}
+
+void copy(void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return;
+  check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
+  check(cudaStreamSynchronize(nullptr), "copying");
+}
+
+}  // namespace wd::cuda

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <warpdecode/warpdecode.h>
+
+#include <cmath>
+
+#include "base/numbers.h"
+
+namespace wd {
+
+template <class Real>
+WD_HOST_DEVICE Real sigmoid(Real value) {
+  return 1 / (1 + std::exp(-value));
+}
+
+struct Activation {
+  wd_activation kind;
+  float alpha;
+  float beta;
+  float limit;  // infinity for none
+
+  [[nodiscard]] WD_HOST_DEVICE bool gated() const { return kind != WD_RELU2; }
+
+  // Clamps are comparisons, not min and max, so that NaN passes through.
+  template <class Real>
+  WD_HOST_DEVICE Real operator()(Real gate, Real up) const {
+    if (gate > limit) gate = limit;
+    if (up > limit) up = limit;
+    if (up < -limit) up = -limit;
+    if (kind == WD_RELU2) return up < 0 ? 0 : up * up;
+    // 0.5 (1 + tanh z) = sigmoid(2z), and the constant is 2 sqrt(2 / pi).
+    const Real argument =
+        kind == WD_SWIGLU ? alpha * gate : Real(1.5957691216057308) * (gate + Real(0.044715) * gate * gate * gate);
+    return gate * sigmoid(argument) * (up + beta);
+  }
+};
+
+}  // namespace wd

@@ -1,0 +1,133 @@
+#include "moe/block.h"
+
+#include <algorithm>
+
+namespace wd {
+namespace {
+
+constexpr int64_t kVectorBytes = 16;
+
+int chunk_tokens(int64_t tokens, int top_k) {
+  return static_cast<int>(std::min<int64_t>({tokens, kMaxChunkTokens, kMaxChunkPairs / top_k}));
+}
+
+// The workspace, cut into tensors. With a null base it only counts bytes.
+struct Scratch {
+  size_t bytes = 0;
+  Rows x{}, logits{}, ids{}, routing_weights{}, neurons{}, shared_gate{}, shared_neurons{}, shared_y{};
+
+  Scratch(const Block& block, int64_t tokens, int top_k, void* base) {
+    const auto take = [&](int64_t rows, int64_t columns, wd_dtype dtype) {
+      const int64_t stride = round_up(columns * dtype_bytes(dtype), kVectorBytes);
+      const Rows tensor{base == nullptr ? nullptr : static_cast<uint8_t*>(base) + bytes, stride, dtype};
+      bytes += static_cast<size_t>(round_up<int64_t>(rows * stride, 256));
+      return tensor;
+    };
+    if (block.experts) {
+      neurons = take(tokens * top_k, block.experts->intermediate, WD_BF16);
+      x = take(tokens, block.hidden(), WD_BF16);
+    }
+    if (block.router) {
+      logits = take(tokens, block.router->experts, WD_F32);
+      ids = take(tokens, top_k, WD_I32);
+      routing_weights = take(tokens, top_k, WD_F32);
+    }
+    if (block.shared) {
+      shared_gate = take(tokens, 1, WD_F32);
+      shared_neurons = take(tokens, block.shared->intermediate, WD_BF16);
+      shared_y = take(tokens, block.hidden(), WD_F32);
+    }
+  }
+};
+
+struct Chunk {
+  int tokens;
+  Rows x, logits, ids, routing_weights, y;
+};
+
+void route(Backend& backend, const Router& router, int top_k, const Scratch& scratch, Chunk& chunk) {
+  if (chunk.logits.data == nullptr) {
+    chunk.logits = scratch.logits;
+    backend.linear({.tokens = chunk.tokens,
+                    .outputs = router.experts,
+                    .hidden = router.hidden,
+                    .x = chunk.x,
+                    .weights = router.weights,
+                    .bias = router.logit_bias,
+                    .rounding = router.logit_dtype,
+                    .apply_sigmoid = false,
+                    .out = chunk.logits});
+  }
+  if (chunk.ids.data == nullptr) chunk.ids = scratch.ids;
+  if (chunk.routing_weights.data == nullptr) chunk.routing_weights = scratch.routing_weights;
+  backend.select({router, chunk.tokens, top_k, chunk.logits, chunk.ids, chunk.routing_weights});
+}
+
+Rows as_aligned_bf16(Backend& backend, const Chunk& chunk, int hidden, const Rows& spare) {
+  const bool aligned = reinterpret_cast<uintptr_t>(chunk.x.data) % kVectorBytes == 0 &&
+                       (chunk.tokens == 1 || chunk.x.stride % kVectorBytes == 0);
+  if (aligned && chunk.x.dtype == WD_BF16) return chunk.x;
+  backend.convert({chunk.tokens, hidden, chunk.x, spare});
+  return spare;
+}
+
+// Leaves the result in FP32, so that the block's output is rounded once.
+void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const Scratch& scratch, const Chunk& chunk,
+                const Rows& x) {
+  if (gate.data != nullptr) {
+    backend.linear({.tokens = chunk.tokens,
+                    .outputs = 1,
+                    .hidden = shared.hidden,
+                    .x = chunk.x,
+                    .weights = gate,
+                    .bias = nullptr,
+                    .rounding = WD_F32,
+                    .apply_sigmoid = true,
+                    .out = scratch.shared_gate});
+  }
+  backend.experts({.experts = shared,
+                   .tokens = chunk.tokens,
+                   .top_k = 1,
+                   .x = x,
+                   .ids = {},
+                   .routing_weights = gate.data != nullptr ? scratch.shared_gate : Rows{},
+                   .neurons = scratch.shared_neurons,
+                   .addend = {},
+                   .y = scratch.shared_y});
+}
+
+}  // namespace
+
+int Block::hidden() const { return experts ? experts->hidden : router.value_or(Router{}).hidden; }
+
+size_t workspace_bytes(const Block& block, int64_t tokens, int top_k) {
+  return Scratch(block, chunk_tokens(tokens, top_k), top_k, nullptr).bytes;
+}
+
+void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace) {
+  const int stride = chunk_tokens(batch.tokens, batch.top_k);
+  const Scratch scratch(block, stride, batch.top_k, workspace);
+  for (int64_t first = 0; first < batch.tokens; first += stride) {
+    Chunk chunk{.tokens = chunk_tokens(batch.tokens - first, batch.top_k),
+                .x = batch.x.from(first),
+                .logits = batch.logits.from(first),
+                .ids = batch.ids.from(first),
+                .routing_weights = batch.routing_weights.from(first),
+                .y = batch.y.from(first)};
+    if (block.router) route(backend, *block.router, batch.top_k, scratch, chunk);
+    if (!block.experts) continue;
+    const Rows x = as_aligned_bf16(backend, chunk, block.hidden(), scratch.x);
+    if (block.shared) run_shared(backend, *block.shared, block.shared_gate, scratch, chunk, x);
+    backend.experts({.experts = *block.experts,
+                     .tokens = chunk.tokens,
+                     .top_k = batch.top_k,
+                     .x = x,
+                     .ids = chunk.ids,
+                     .routing_weights = chunk.routing_weights,
+                     .neurons = scratch.neurons,
+                     .addend = scratch.shared_y,
+                     .y = chunk.y});
+  }
+}
+
+}  // namespace wd

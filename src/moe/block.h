@@ -1,0 +1,40 @@
+// A whole MoE block as a sequence of steps, a chunk of tokens at a time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "moe/backend.h"
+#include "moe/views.h"
+
+namespace wd {
+
+constexpr int kMaxChunkTokens = 64;
+constexpr int kMaxChunkPairs = 1024;
+
+struct Block {
+  std::optional<Router> router;
+  std::optional<Experts> experts;  // absent when only routing
+  std::optional<Experts> shared;
+  Rows shared_gate{};
+
+  [[nodiscard]] int hidden() const;
+};
+
+struct Batch {
+  int64_t tokens;
+  int top_k;
+  Rows x;
+  Rows logits;
+  Rows ids;
+  Rows routing_weights;
+  Rows y;
+};
+
+size_t workspace_bytes(const Block& block, int64_t tokens, int top_k);
+
+// `workspace` holds at least workspace_bytes().
+void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace);
+
+}  // namespace wd
