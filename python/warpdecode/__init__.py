@@ -1,0 +1,1 @@
+"""A Mixture-of-Experts layer for decode-sized batches."""
