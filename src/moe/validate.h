@@ -21,6 +21,7 @@ struct MatrixShape {
   NeuronAxis neuron_axis;
 };
 
+wd_dtype checked_scale_dtype(const FormatInfo& format, int32_t dtype, const char* owner);
 Matrix checked_matrix(const wd_projection* projection, const MatrixShape& shape, const char* name);
 
 // Reads sizes and rules, but no tensors: enough for workspace_bytes().

@@ -38,10 +38,7 @@ void add_scales(Matrix& matrix, const wd_projection& given, const MatrixShape& s
     matrix.column_offset = given.shard_offset % block_width;
   }
 
-  const Field dtype_field{name, "scale_dtype"};
-  matrix.scale_dtype = format.scale_dtype == WD_DTYPE_DEFAULT
-                           ? checked_dtype(given.scale_dtype, {WD_F32, WD_BF16, WD_F16, WD_E8M0}, dtype_field)
-                           : checked_dtype(given.scale_dtype, {format.scale_dtype}, dtype_field);
+  matrix.scale_dtype = checked_scale_dtype(format, given.scale_dtype, name);
   const int64_t scale_bytes = dtype_bytes(matrix.scale_dtype);
   const int64_t grid_rows = ceil_div(shape.rows + matrix.row_offset, format.block_rows);
   const int64_t grid_columns = matrix.block_column(shape.columns - 1) + 1;
@@ -55,6 +52,12 @@ void add_scales(Matrix& matrix, const wd_projection& given, const MatrixShape& s
 }
 
 }  // namespace
+
+wd_dtype checked_scale_dtype(const FormatInfo& format, int32_t dtype, const char* owner) {
+  const Field field{owner, "scale_dtype"};
+  return format.scale_dtype == WD_DTYPE_DEFAULT ? checked_dtype(dtype, {WD_F32, WD_BF16, WD_F16, WD_E8M0}, field)
+                                                : checked_dtype(dtype, {format.scale_dtype}, field);
+}
 
 Matrix checked_matrix(const wd_projection* projection, const MatrixShape& shape, const char* name) {
   const wd_projection given = read_sized(projection, name);

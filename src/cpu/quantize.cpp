@@ -1,0 +1,59 @@
+#include "cpu/quantize.h"
+
+#include <algorithm>
+
+#include "cpu/pool.h"
+#include "format/formats.h"
+
+namespace wd::cpu {
+namespace {
+
+constexpr int64_t kWeightsATask = 1 << 16;
+
+// Calls body(expert, row) for `rows` rows of each expert, in tasks large enough to be worth handing out.
+template <class Body>
+void for_each_row(const wd_context& context, const QuantizeJob& job, int rows, const Body& body) {
+  const int64_t row_weights = int64_t{job.matrix.rows} * job.matrix.columns / rows;
+  const int64_t step = ceil_div(kWeightsATask, row_weights);
+  const int64_t total = int64_t{job.experts} * rows;
+  parallel_for(context.threads, ceil_div(total, step), [&](int64_t task) {
+    for (int64_t index = task * step; index < std::min(total, (task + 1) * step); ++index) {
+      body(static_cast<int>(index / rows), static_cast<int>(index % rows));
+    }
+  });
+}
+
+template <class Codec>
+void quantize_as(const wd_context& context, const QuantizeJob& job) {
+  if (job.matrix.global_scales.data != nullptr) {
+    for_each_row(context, job, 1,
+                 [&](int expert, int /*row*/) { quantize_global_scale<Codec, SoloTeam>(job, expert); });
+  }
+  if constexpr (Codec::kScaled) {
+    const ScaleTasks<Codec> tasks(job.matrix);
+    for_each_row(context, job, tasks.rows(), [&](int expert, int row) {
+      for (int block = 0; block < tasks.block_columns; ++block)
+        quantize_scales<Codec, SoloTeam>(job, expert, row, block);
+    });
+  }
+  for_each_row(context, job, job.matrix.rows, [&](int expert, int row) {
+    for (int column = 0; column < job.matrix.columns; column += kOctet) quantize_octet<Codec>(job, expert, row, column);
+  });
+}
+
+}  // namespace
+
+void quantize(const wd_context& context, const QuantizeJob& job) {
+  with_codec(job.format, [&]<class Codec>(Codec) { quantize_as<Codec>(context, job); });
+}
+
+void dequantize(const wd_context& context, const QuantizeJob& job) {
+  with_codec(job.format, [&]<class Codec>(Codec) {
+    for_each_row(context, job, job.matrix.rows, [&](int expert, int row) {
+      for (int column = 0; column < job.matrix.columns; column += kOctet)
+        dequantize_octet<Codec>(job, expert, row, column);
+    });
+  });
+}
+
+}  // namespace wd::cpu
