@@ -1,0 +1,8 @@
+wd_library(wd_measure wd_base)
+if(WD_HAVE_CUDA)
+  target_sources(wd_measure PRIVATE cuda/cuda_device.cpp cuda/kernels.cu)
+  target_link_libraries(wd_measure PRIVATE CUDA::cudart_static)
+else()
+  target_sources(wd_measure PRIVATE absent/cuda_device.cpp)
+endif()
+wd_test(measure measure wd_measure)
