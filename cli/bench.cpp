@@ -1,0 +1,73 @@
+#include <iostream>
+#include <memory>
+
+#include "bench/options.h"
+#include "bench/report.h"
+#include "command/command.h"
+#include "format/formats.h"
+
+namespace wd {
+namespace {
+
+struct Request {
+  bench::Options options;
+  bool json = false;
+};
+
+int run_bench(const Request& request) {
+  const std::vector<bench::Layer> layers = bench::layers_of(request.options);
+  const bench::Settings settings = bench::settings_of(request.options);
+  const auto device = settings.device == WD_DEVICE_CUDA ? measure::open_cuda() : measure::open_cpu(settings.threads);
+
+  // The table grows a row at a time, and so shows the progress.
+  std::ostream& table = request.json ? std::cerr : std::cout;
+  table << device->name() << "\n";
+  std::vector<bench::Row> rows;
+  for (const bench::Layer& layer : layers) {
+    table << bench::table_heading(layer, settings) << std::flush;
+    bench::run(*device, layer, settings, [&](const bench::Row& row) {
+      table << bench::table_line(row) << std::flush;
+      rows.push_back(row);
+    });
+  }
+  if (request.json) std::cout << bench::json_report(device->name(), settings, rows);
+  if (bench::succeeded(rows)) return 0;
+  std::cerr << "warpdecode: the rows marked FAILED or refused did not pass\n";
+  return 1;
+}
+
+void declare_layer(Arguments& arguments, bench::Options& options) {
+  arguments.add_optional("MODEL", options.models,
+                         "Config files, checkpoint folders or presets (default: the first): " + bench::preset_list());
+  arguments.add("--hidden", options.hidden, "With the next three, the sizes of a SwiGLU layer");
+  arguments.add("--intermediate", options.intermediate, "Neurons in an expert");
+  arguments.add("--experts", options.experts, "Experts in the layer");
+  arguments.add("--top-k", options.top_k, "Experts for each token");
+  arguments.add("--tensor-parallel", options.tensor_parallel, "Time one of this many slices of each expert");
+  arguments.add("--format", options.formats, "A list of " + format_names() + "; or all (default: the model's own)");
+  arguments.add("--group-size", options.group_size, "Weights under one INT4 scale");
+  arguments.add("--block", options.block, "Include the router and the shared expert");
+}
+
+Action declare(Arguments& arguments) {
+  auto request = std::make_shared<Request>();
+  bench::Options& options = request->options;
+  declare_layer(arguments, options);
+  arguments.add("--tokens", options.tokens, "A list of batch sizes");
+  arguments.add("--routing", options.routings, "uniform, skewed (Zipf, exponent 1) or both");
+  arguments.add("--device", options.device, "auto, cpu or cuda");
+  arguments.add("--kernel", options.kernels, "A list of auto, scalar, tile");
+  arguments.add("--tuning", options.tunings, "Launch parameters, \"name=value,...\"; repeat it for a row of each");
+  arguments.add("--overlap-launch", options.overlap_launch, "Use programmatic dependent launch, for the floor too");
+  arguments.add("--threads", options.threads, "CPU threads (default: every core)");
+  arguments.add("--replays", options.replays, "Times to take the median of (default: 7 on a GPU, 3 on the CPU)");
+  arguments.add("--seed", options.seed, "Of the weights, tokens and routing");
+  arguments.add("--no-check", options.no_check, "Skip the comparison with float64");
+  arguments.add("--json", request->json, "Print JSON, and send the table to stderr");
+  return [request] { return run_bench(*request); };
+}
+
+const Command kBench("bench", "Time a layer against the memory floor, and check its output", declare);
+
+}  // namespace
+}  // namespace wd

@@ -1,0 +1,108 @@
+#include "bench/benchmark.h"
+
+#include <algorithm>
+#include <map>
+
+#include "bench/succeed.h"
+#include "bench/workload.h"
+#include "measure/floor.h"
+#include "measure/statistics.h"
+
+namespace wd::bench {
+namespace {
+
+wd_context context_of(const Settings& settings, const Variant& variant) {
+  wd_context context{};
+  context.size = sizeof context;
+  context.device = settings.device;
+  context.kernel = variant.kernel;
+  context.threads = settings.threads;
+  context.overlap_launch = settings.overlap_launch ? 1 : 0;
+  context.tuning = variant.tuning.empty() ? nullptr : variant.tuning.c_str();
+  return context;
+}
+
+class Timer {
+ public:
+  Timer(const LayerPool& pool, const Settings& settings)
+      : pool_(&pool),
+        settings_(&settings),
+        repeats_{round_up(settings.repeats.calls, pool.layers()), settings.repeats.replays} {}
+
+  [[nodiscard]] int calls() const { return repeats_.calls; }
+
+  Timing time(const Workload& workload, const Variant& variant) {
+    const wd_context context = context_of(*settings_, variant);
+    workload.poison_outputs();
+    const std::vector<double> times = pool_->device().time(repeats_, [&](int call) { workload.run(context, call); });
+    const double bytes = pool_->bytes_read(workload.distinct_experts());
+    return {.microseconds = measure::median(times),
+            .spread = measure::relative_spread(times),
+            .floor_microseconds = floor_of(static_cast<size_t>(bytes)),
+            .bytes = bytes,
+            .calls = repeats_.calls,
+            .layers = pool_->layers(),
+            .cold = pool_->cold()};
+  }
+
+ private:
+  double floor_of(size_t bytes) {
+    if (!floors_.contains(bytes)) {
+      floors_[bytes] =
+          measure::read_floor(pool_->device(), pool_->memory(), bytes, repeats_, settings_->overlap_launch);
+    }
+    return floors_[bytes];
+  }
+
+  const LayerPool* pool_;
+  const Settings* settings_;
+  measure::Repeats repeats_;
+  std::map<size_t, double> floors_;
+};
+
+}  // namespace
+
+void check_sizes(const Model& model) {
+  wd_block block{};
+  block.size = sizeof block;
+  block.experts = &model.experts;
+  size_t bytes = 0;
+  succeed(wd_workspace_bytes(&block, 1, model.top_k, &bytes));
+  require(model.top_k <= model.experts.num_experts, "top-k is {}, but there are {} experts", model.top_k,
+          model.experts.num_experts);
+}
+
+void run(measure::Device& device, const Layer& layer, const Settings& settings,
+         const std::function<void(const Row&)>& report) {
+  check_sizes(layer.model);
+  const LayerPool pool(device, layer.model, settings.whole_block, settings.seed);
+  Timer timer(pool, settings);
+  for (const Routing routing : settings.routings) {
+    const TokenSource source(pool, routing, measure::random_bits(~settings.seed, 0));
+    std::optional<ErrorCheck> check;
+    if (settings.check) check.emplace(pool, source, timer.calls());
+    for (const int tokens : settings.tokens) {
+      const Workload workload(pool, source, timer.calls(), tokens);
+      for (const Variant& variant : settings.variants) {
+        Row row{layer, routing, tokens, variant, {}, {}, {}};
+        try {
+          row.timing = timer.time(workload, variant);
+          if (check) row.accuracy = check->of(workload);
+        } catch (const Refusal& refusal) {
+          row.refusal = refusal.what();
+        }
+        report(row);
+      }
+    }
+  }
+}
+
+bool succeeded(const std::vector<Row>& rows) {
+  const auto acceptable = [](const Row& row) {
+    return row.timing ? !row.accuracy || row.accuracy->passes() : !row.variant.tuning.empty();
+  };
+  return std::ranges::all_of(rows, acceptable) &&
+         std::ranges::any_of(rows, [](const Row& row) { return row.timing.has_value(); });
+}
+
+}  // namespace wd::bench

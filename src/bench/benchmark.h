@@ -1,0 +1,74 @@
+// Times one layer against the read floor, with its weights cold, and checks the timed outputs.
+#pragma once
+
+#include <warpdecode/warpdecode.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/error_check.h"
+#include "bench/presets.h"
+#include "bench/tokens.h"
+#include "measure/device.h"
+
+namespace wd::bench {
+
+constexpr int kMaxTokens = 16384;
+
+struct Layer {
+  std::string name;
+  Model model;
+};
+
+struct Variant {
+  wd_kernel kernel = WD_KERNEL_AUTO;
+  std::string tuning;
+};
+
+struct Settings {
+  wd_device device = WD_DEVICE_CPU;
+  int threads = 0;
+  std::vector<int> tokens;
+  std::vector<Routing> routings{Routing::kUniform};
+  std::vector<Variant> variants{Variant{}};
+  measure::Repeats repeats{.calls = 16, .replays = 7};  // calls are rounded up to whole rounds of the layers
+  bool whole_block = false;
+  bool overlap_launch = false;
+  bool check = true;
+  uint64_t seed = 0;
+};
+
+struct Timing {
+  double microseconds;
+  double spread;
+  double floor_microseconds;
+  double bytes;  // of distinct weights, a mean over the calls
+  int calls;
+  int layers;
+  bool cold;
+};
+
+struct Row {
+  Layer layer;
+  Routing routing;
+  int tokens;
+  Variant variant;
+  std::optional<Timing> timing;  // absent if the library refused the call
+  std::string refusal;
+  std::optional<Accuracy> accuracy;
+};
+
+// Throws for sizes that the library does not take.
+void check_sizes(const Model& model);
+
+// Reports a row for each routing, token count and variant, as soon as it is measured.
+void run(measure::Device& device, const Layer& layer, const Settings& settings,
+         const std::function<void(const Row&)>& report);
+
+// A refused tuning is an answer, unless nothing ran at all. Any other refusal, or too large an error, is a failure.
+bool succeeded(const std::vector<Row>& rows);
+
+}  // namespace wd::bench

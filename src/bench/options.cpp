@@ -1,0 +1,154 @@
+#include "bench/options.h"
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+
+#include "base/error.h"
+#include "bench/report.h"
+#include "format/formats.h"
+
+namespace wd::bench {
+namespace {
+
+constexpr int kMaxReplays = 1000;
+constexpr int kMaxThreads = 1024;
+constexpr measure::Repeats kCpuRepeats{.calls = 4, .replays = 3};
+
+std::vector<std::string> split(std::string_view list) {
+  std::vector<std::string> items(1);
+  for (const char letter : list) {
+    if (letter == ',') {
+      items.emplace_back();
+    } else if (letter != ' ' || !items.back().empty()) {
+      items.back() += letter;
+    }
+  }
+  return items;
+}
+
+int token_count(const std::string& word) {
+  int count = 0;
+  const char* end = word.data() + word.size();
+  require(std::from_chars(word.data(), end, count).ptr == end && count >= 1 && count <= kMaxTokens,
+          "--tokens has '{}'; it takes whole numbers from 1 to {}", word, kMaxTokens);
+  return count;
+}
+
+std::vector<Routing> routings_of(const std::string& list) {
+  std::vector<Routing> routings;
+  for (const std::string& name : split(list == "both" ? "uniform,skewed" : list)) {
+    require(name == "uniform" || name == "skewed", "--routing has '{}'; it takes uniform, skewed or both", name);
+    routings.push_back(name == "uniform" ? Routing::kUniform : Routing::kSkewed);
+  }
+  return routings;
+}
+
+std::vector<Variant> variants_of(const Options& options) {
+  const std::vector<std::string> tunings = options.tunings.empty() ? std::vector<std::string>(1) : options.tunings;
+  std::vector<Variant> variants;
+  for (const std::string& name : split(options.kernels)) {
+    const auto* found = std::ranges::find(kKernelNames, name);
+    require(found != kKernelNames.end(), "--kernel has '{}'; it takes auto, scalar or tile", name);
+    const auto kernel = static_cast<wd_kernel>(found - kKernelNames.begin());
+    for (const std::string& tuning : tunings) variants.push_back({kernel, tuning});
+  }
+  return variants;
+}
+
+wd_device device_of(const std::string& name) {
+  require(name == "auto" || name == "cpu" || name == "cuda", "--device is '{}'; it takes auto, cpu or cuda", name);
+  if (name == "cpu") return WD_DEVICE_CPU;
+  const bool found = wd_cuda_device_count() > 0;
+  require(found || name == "auto", "--device is cuda, but no GPU was found");
+  return found ? WD_DEVICE_CUDA : WD_DEVICE_CPU;
+}
+
+std::vector<FormatInfo> formats_of(const std::string& list) {
+  if (list == "all") return {all_formats().begin(), all_formats().end()};
+  std::vector<FormatInfo> formats;
+  for (const std::string& name : split(list)) {
+    const auto found = std::ranges::find(all_formats(), name, &FormatInfo::name);
+    require(found != all_formats().end(), "--format has '{}'; it takes {} or all", name, format_names());
+    formats.push_back(*found);
+  }
+  return formats;
+}
+
+Model named_model(const std::string& name) {
+  if (const std::optional<Model> preset = find_preset(name)) return *preset;
+  std::error_code ignored;
+  require(std::filesystem::exists(name, ignored), "'{}' is neither a file nor a preset; the presets are {}", name,
+          preset_list());
+  return checkpoint::read_model(name);
+}
+
+std::vector<Layer> shapes_of(const Options& options) {
+  std::vector<Layer> layers;
+  for (const std::string& name : options.models) layers.push_back({name, named_model(name)});
+  const std::array sizes{options.hidden, options.intermediate, options.experts, options.top_k};
+  if (sizes != std::array<int, 4>{}) {
+    require(std::ranges::min(sizes) > 0, "--hidden, --intermediate, --experts and --top-k must all be positive");
+    layers.push_back({"custom", plain_model(options.hidden, options.intermediate, options.experts, options.top_k)});
+  }
+  if (layers.empty()) layers.push_back({"qwen3-30b", named_model("qwen3-30b")});
+  return layers;
+}
+
+void set_group_size(wd_experts& experts, int group_size) {
+  const FormatInfo& format = format_info(experts.format);
+  if (group_size != 0) experts.group_size = group_size;
+  if (format.block_columns != kCallersGroup) experts.group_size = 0;
+  block_columns(format, experts.group_size);  // throws for a size that the format does not take
+}
+
+}  // namespace
+
+std::vector<Layer> layers_of(const Options& options) {
+  std::vector<Layer> layers;
+  for (Layer layer : shapes_of(options)) {
+    layer.model = sharded(layer.model, options.tensor_parallel);
+    check_sizes(layer.model);
+    if (options.formats.empty()) {
+      layers.push_back(layer);
+      continue;
+    }
+    for (const FormatInfo& format : formats_of(options.formats)) {
+      layer.model.experts.format = layer.model.shared.format = format.id;
+      layers.push_back(layer);
+    }
+  }
+  for (Layer& layer : layers) {
+    set_group_size(layer.model.experts, options.group_size);
+    set_group_size(layer.model.shared, options.group_size);
+  }
+  return layers;
+}
+
+Settings settings_of(const Options& options) {
+  require(options.replays >= 0 && options.replays <= kMaxReplays, "--replays is {}; it must be from 1 to {}",
+          options.replays, kMaxReplays);
+  require(options.threads >= 0 && options.threads <= kMaxThreads, "--threads is {}; it must be from 1 to {}",
+          options.threads, kMaxThreads);
+  Settings settings;
+  settings.device = device_of(options.device);
+  settings.threads = options.threads;
+  for (const std::string& word : split(options.tokens)) settings.tokens.push_back(token_count(word));
+  settings.routings = routings_of(options.routings);
+  settings.variants = variants_of(options);
+  if (settings.device == WD_DEVICE_CPU) settings.repeats = kCpuRepeats;
+  if (options.replays != 0) settings.repeats.replays = options.replays;
+  settings.whole_block = options.block;
+  settings.overlap_launch = options.overlap_launch;
+  settings.check = !options.no_check;
+  settings.seed = static_cast<uint32_t>(options.seed);
+  return settings;
+}
+
+std::string preset_list() {
+  std::string list;
+  for (const std::string& name : preset_names()) list += (list.empty() ? "" : ", ") + name;
+  return list;
+}
+
+}  // namespace wd::bench

@@ -1,0 +1,91 @@
+#include "bench/report.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+namespace wd::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kReportVersion = 1;
+
+double terabytes_per_second(const Timing& timing) { return timing.bytes / timing.microseconds * 1e-6; }
+
+std::string accuracy_columns(const std::optional<Accuracy>& accuracy) {
+  if (!accuracy) return fmt::format("{:>9} {:>10}", "-", "-");
+  return fmt::format("{:9.2e} {:10.7f}{}", accuracy->relative_l2, accuracy->cosine,
+                     accuracy->passes() ? "" : " FAILED");
+}
+
+Json json_of(const Row& row) {
+  const wd_experts& experts = row.layer.model.experts;
+  Json json{{"model", row.layer.name},
+            {"hidden", experts.hidden},
+            {"intermediate", experts.intermediate},
+            {"experts", experts.num_experts},
+            {"top_k", row.layer.model.top_k},
+            {"format", wd_format_name(experts.format)},
+            {"group_size", experts.group_size},
+            {"routing", routing_name(row.routing)},
+            {"tokens", row.tokens},
+            {"kernel", kKernelNames.at(row.variant.kernel)},
+            {"tuning", row.variant.tuning}};
+  if (row.timing) {
+    json["microseconds"] = row.timing->microseconds;
+    json["spread"] = row.timing->spread;
+    json["floor_microseconds"] = row.timing->floor_microseconds;
+    json["bytes"] = row.timing->bytes;
+    json["terabytes_per_second"] = terabytes_per_second(*row.timing);
+    json["calls"] = row.timing->calls;
+    json["layers"] = row.timing->layers;
+    json["cold"] = row.timing->cold;
+  } else {
+    json["refused"] = row.refusal;
+  }
+  if (row.accuracy) {
+    json["relative_l2"] = row.accuracy->relative_l2;
+    json["cosine"] = row.accuracy->cosine;
+    json["passed"] = row.accuracy->passes();
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string table_heading(const Layer& layer, const Settings& settings) {
+  const wd_experts& experts = layer.model.experts;
+  return fmt::format("\n{} {}: H {}, I {}, {} experts, top-{}, {}\n", layer.name, wd_format_name(experts.format),
+                     experts.hidden, experts.intermediate, experts.num_experts, layer.model.top_k,
+                     settings.whole_block ? "whole block" : "routing supplied") +
+         fmt::format("{:<7} {:>6} {:>8} {:>9} {:>6} {:>9} {:>8} {:>9} {:>10}  kernel\n", "routing", "tokens", "MB",
+                     "us", "TB/s", "floor us", "x floor", "L2 error", "cosine");
+}
+
+std::string table_line(const Row& row) {
+  const std::string start = fmt::format("{:<7} {:6}", routing_name(row.routing), row.tokens);
+  const std::string variant =
+      kKernelNames.at(row.variant.kernel) + (row.variant.tuning.empty() ? "" : " " + row.variant.tuning);
+  if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
+  const Timing& timing = *row.timing;
+  return fmt::format("{} {:8.1f} {:9.1f} {:6.3f} {:9.1f} {:8.3f} {}  {}{}\n", start, timing.bytes * 1e-6,
+                     timing.microseconds, terabytes_per_second(timing), timing.floor_microseconds,
+                     timing.microseconds / timing.floor_microseconds, accuracy_columns(row.accuracy), variant,
+                     timing.cold ? "" : " (too small to be kept out of the cache)");
+}
+
+std::string json_report(const std::string& device_name, const Settings& settings, const std::vector<Row>& rows) {
+  Json report{{"version", kReportVersion},
+              {"warpdecode", wd_version()},
+              {"device", device_name},
+              {"block", settings.whole_block},
+              {"overlap_launch", settings.overlap_launch},
+              {"replays", settings.repeats.replays},
+              {"seed", settings.seed},
+              {"rows", Json::array()}};
+  for (const Row& row : rows) report["rows"].push_back(json_of(row));
+  return report.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace wd::bench

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "bench/benchmark.h"
+
+namespace wd::bench {
+
+constexpr std::array<const char*, 3> kKernelNames{"auto", "scalar", "tile"};  // by wd_kernel
+
+// Lines of text, each with its newline.
+std::string table_heading(const Layer& layer, const Settings& settings);
+std::string table_line(const Row& row);
+
+std::string json_report(const std::string& device_name, const Settings& settings, const std::vector<Row>& rows);
+
+}  // namespace wd::bench
