@@ -4,15 +4,12 @@
 #include "cuda/check.h"
 
 namespace wd::cuda {
-namespace {
 
 int current_device() {
   int device = 0;
   check(cudaGetDevice(&device), "finding the current GPU");
   return device;
 }
-
-}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;

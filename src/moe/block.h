@@ -22,6 +22,16 @@ struct Block {
   [[nodiscard]] int hidden() const;
 };
 
+// What messages call the two sets of experts.
+struct ExpertsNames {
+  const char* self;
+  const char* gate;
+  const char* up;
+  const char* down;
+};
+constexpr ExpertsNames kRoutedNames{"experts", "experts.gate", "experts.up", "experts.down"};
+constexpr ExpertsNames kSharedNames{"shared", "shared.gate", "shared.up", "shared.down"};
+
 struct Batch {
   int64_t tokens;
   int top_k;

@@ -14,15 +14,6 @@ constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
 
 enum class Depth : uint8_t { kShape, kTensors };
 
-struct ExpertsNames {
-  const char* self;
-  const char* gate;
-  const char* up;
-  const char* down;
-};
-constexpr ExpertsNames kRoutedNames{"experts", "experts.gate", "experts.up", "experts.down"};
-constexpr ExpertsNames kSharedNames{"shared", "shared.gate", "shared.up", "shared.down"};
-
 void require_width(int32_t width, Field field) {
   require_range(width, 8, WD_MAX_WIDTH, field);
   require_multiple(width, 8, field);

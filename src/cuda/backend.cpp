@@ -1,0 +1,90 @@
+#include "moe/backend.h"
+
+#include "base/error.h"
+#include "cuda/check.h"
+#include "cuda/device.h"
+#include "cuda/launcher.h"
+
+namespace wd::cuda {
+namespace {
+
+// Below this width most of a tile's stage would be padding.
+constexpr int kNarrowestTileLayer = 64;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const wd_context& context)
+      : launcher_(context), kernel_(static_cast<wd_kernel>(context.kernel)), tuning_(parse_tuning(context.tuning)) {}
+
+  void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
+  void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
+  void select(const SelectStep& step) override { launch_select(launcher_, step); }
+
+  void experts(const ExpertsStep& step) override {
+    const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
+    if (kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow)) {
+      launch_scalar(launcher_, step);
+      return;
+    }
+    const std::optional<TilePlan> plan = plan_tiles(step, launcher_.gpu(), tuning_);
+    if (!plan) {
+      fail(ErrorKind::kUnsupported, "the tile kernels need more than this GPU's {} bytes of shared memory a block",
+           launcher_.gpu().shared_bytes_per_block);
+    }
+    launch_tile_gate_up(launcher_, step, plan->gate_up);
+    launch_tile_down(launcher_, step, plan->down);
+  }
+
+ private:
+  Launcher launcher_;
+  wd_kernel kernel_;
+  Tuning tuning_;
+};
+
+void check_pointers(const Matrix& matrix, const char* name) {
+  require_on_device(matrix.weights.data, name, "weights");
+  require_on_device(matrix.scales.data, name, "scales");
+  require_on_device(matrix.zero_points.data, name, "zero_points");
+  require_on_device(matrix.global_scales.data, name, "global_scales");
+  require_on_device(matrix.bias.data, name, "bias");
+}
+
+void check_pointers(const Experts& experts, const ExpertsNames& names) {
+  check_pointers(experts.gate, names.gate);
+  check_pointers(experts.up, names.up);
+  check_pointers(experts.down, names.down);
+  require_on_device(experts.expert_map, names.self, "expert_map");
+}
+
+void check_pointers(const wd_context& context, const Block& block, const Batch& batch) {
+  require_on_device(context.workspace, "context", "workspace");
+  require_on_device(batch.x.data, "batch", "x");
+  require_on_device(batch.logits.data, "batch", "logits");
+  require_on_device(batch.ids.data, "batch", "ids");
+  require_on_device(batch.routing_weights.data, "batch", "routing_weights");
+  require_on_device(batch.y.data, "batch", "y");
+  require_on_device(block.shared_gate.data, "block", "shared_gate");
+  if (block.experts) check_pointers(*block.experts, kRoutedNames);
+  if (block.shared) check_pointers(*block.shared, kSharedNames);
+  if (!block.router) return;
+  require_on_device(block.router->weights.data, "router", "weights");
+  require_on_device(block.router->logit_bias, "router", "logit_bias");
+  require_on_device(block.router->selection_bias, "router", "selection_bias");
+}
+
+bool capturing(const wd_context& context) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status), "checking context.stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace
+
+void run_block(const wd_context& context, const Block& block, const Batch& batch) {
+  CudaBackend backend(context);
+  // Memory that a graph allocates does not exist yet while it is captured.
+  if (!capturing(context)) check_pointers(context, block, batch);
+  wd::run_block(backend, block, batch, context.workspace);
+}
+
+}  // namespace wd::cuda

@@ -1,0 +1,73 @@
+#include "cuda/launcher.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+
+#include "base/error.h"
+#include "cuda/check.h"
+
+namespace wd::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
+  return value;
+}
+
+struct PreparedKernel {
+  const void* kernel;
+  int device;
+  bool can_wait;  // false for the portable code, even when it runs on a newer card
+};
+
+PreparedKernel prepare(const void* kernel, int device, const GpuFacts& gpu) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int most = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "preparing a kernel");
+  return {kernel, device, attributes.ptxVersion >= 90};
+}
+
+// Preparing twice is harmless, so a fixed table will do, and a call allocates nothing.
+PreparedKernel prepared(const void* kernel, int device, const GpuFacts& gpu) {
+  static std::mutex mutex;
+  static std::array<PreparedKernel, 256> table{};
+  static size_t added = 0;
+  const std::scoped_lock lock(mutex);
+  const auto* found = std::ranges::find_if(
+      table, [&](const PreparedKernel& entry) { return entry.kernel == kernel && entry.device == device; });
+  if (found != table.end()) return *found;
+  return table[added++ % table.size()] = prepare(kernel, device, gpu);
+}
+
+}  // namespace
+
+Launcher::Launcher(const wd_context& context)
+    : stream_(static_cast<cudaStream_t>(context.stream)),
+      overlap_(context.overlap_launch != 0),
+      device_(current_device()) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device_);
+  if (major < 8) fail(ErrorKind::kUnsupported, "GPU {} has compute capability {}.x; 8.0 is needed", device_, major);
+  gpu_ = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device_),
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_),
+          .shared_bytes_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device_)};
+}
+
+void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
+  const bool overlap = prepared(kernel, device_, gpu_).can_wait && overlap_;
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.warps * 32),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream_,
+                                  .attrs = &dependent,
+                                  .numAttrs = overlap ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  overlap_ = true;
+}
+
+}  // namespace wd::cuda

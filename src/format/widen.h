@@ -1,0 +1,146 @@
+// Fast, exact widening of an octet, eight neighbouring codes, to four pairs of BF16. The GPU runs this very code.
+//
+// The float codes are moved into the low exponent bits of a BF16, where their subnormals are BF16's own, and one
+// multiplication by a power of two (the "operand") restores the value.
+#pragma once
+
+#include <cstdint>
+
+#include "base/numbers.h"
+#include "format/element.h"
+
+namespace wd {
+
+struct Bf16Pairs {
+  uint32_t pair[4];
+};
+
+// The permute instruction: each selector nibble picks a byte of (high:low), or with its top bit that byte's sign.
+WD_HOST_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#else
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> (4 * i);
+    const uint32_t byte = (((nibble & 4U) != 0 ? high : low) >> (nibble % 4 * 8)) & 0xffU;
+    result |= ((nibble & 8U) != 0 ? (byte >> 7) * 0xffU : byte) << (8 * i);
+  }
+#endif
+  return result;
+}
+
+WD_HOST_DEVICE float low_half(uint32_t pair) { return float_from_bits(pair << 16); }
+WD_HOST_DEVICE float high_half(uint32_t pair) { return float_from_bits(pair & 0xffff0000U); }
+
+// For a value that BF16 holds exactly.
+WD_HOST_DEVICE uint32_t in_both_halves(float value) { return permute_bytes(bits_of(value), 0, 0x3232); }
+
+WD_HOST_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+#ifdef __CUDA_ARCH__
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+#else
+  return float_to_bf16(low_half(a) * low_half(b) + low_half(c)) |
+         (uint32_t{float_to_bf16(high_half(a) * high_half(b) + high_half(c))} << 16);
+#endif
+}
+
+WD_HOST_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) { return fma_pairs(a, b, 0x80008000U); }
+
+template <class Element>
+struct Widen;
+
+template <>
+struct Widen<Bf16Element> {
+  static constexpr int kWords = 4;
+  static constexpr uint32_t kOperand = 0;
+
+  static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t /*operand*/) {
+    return {{words[0], words[1], words[2], words[3]}};
+  }
+};
+
+template <>
+struct Widen<E4m3Element> {
+  static constexpr int kWords = 2;
+  static constexpr uint32_t kOperand = 0x7b807b80U;  // 2^120
+
+  static WD_HOST_DEVICE uint32_t two(uint32_t word, uint32_t selector, uint32_t operand) {
+    return multiply_pairs((permute_bytes(word, 0, selector) << 4) & 0x87f087f0U, operand);
+  }
+  static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
+    return {{two(words[0], 0x9180, operand), two(words[0], 0xb3a2, operand), two(words[1], 0x9180, operand),
+             two(words[1], 0xb3a2, operand)}};
+  }
+};
+
+// Four-bit octets come out as (0,4), (1,5), (2,6), (3,7).
+template <>
+struct Widen<E2m1Element> {
+  static constexpr int kWords = 1;
+  static constexpr uint32_t kOperand = 0x7e807e80U;  // 2^126
+
+  // One integer multiplication copies a nibble to the sign's place and to the magnitude's.
+  static WD_HOST_DEVICE uint32_t two(uint32_t nibbles, uint32_t spread, uint32_t operand) {
+    return multiply_pairs((nibbles * spread) & 0x81c081c0U, operand);
+  }
+  static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
+    const uint32_t low = words[0];
+    const uint32_t high = low >> 8;
+    return {{two(low & 0x000f000fU, 0x1040, operand), two(low & 0x00f000f0U, 0x104, operand),
+             two(high & 0x000f000fU, 0x1040, operand), two(high & 0x00f000f0U, 0x104, operand)}};
+  }
+
+  // An E2M1 code times an E4M3 scale is exact in BF16, so that scale can ride in the operand. To keep the operand
+  // finite, the products come out smaller by kShrink.
+  static constexpr float kShrink = 256;
+  static WD_HOST_DEVICE uint32_t operand_with_scale(uint32_t e4m3) {
+    const uint32_t bits = (permute_bytes(e4m3, 0, 0x8080) << 4) & 0x87f087f0U;
+    const uint32_t scale = multiply_pairs(bits, Widen<E4m3Element>::kOperand);
+    return multiply_pairs(scale, (e4m3 & 0x7fU) == 0x7fU ? 0x7fc07fc0U : 0x7a807a80U);  // NaN or 2^118
+  }
+};
+
+// A code in the mantissa of 128 reads as 128 + code; the operand is -(128 + zero point).
+template <>
+struct Widen<Uint4Element> {
+  static constexpr int kWords = 1;
+  static constexpr uint32_t kOperand = 0xc308c308U;
+
+  static WD_HOST_DEVICE uint32_t two(uint32_t word, uint32_t operand) {
+    return fma_pairs((word & 0x000f000fU) | 0x43004300U, 0x3f803f80U, operand);
+  }
+  static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
+    return {{two(words[0], operand), two(words[0] >> 4, operand), two(words[0] >> 8, operand),
+             two(words[0] >> 12, operand)}};
+  }
+  static WD_HOST_DEVICE uint32_t operand_with_zero_point(uint32_t zero) { return zero * 0x00010001U + 0xc300c300U; }
+};
+
+// A dot product does not care about order, so the activations follow the weights.
+template <class Element>
+WD_HOST_DEVICE Bf16Pairs in_widened_order(const Bf16Pairs& x) {
+  if constexpr (Element::kBits != 4) return x;
+  return {{permute_bytes(x.pair[0], x.pair[2], 0x5410), permute_bytes(x.pair[0], x.pair[2], 0x7632),
+           permute_bytes(x.pair[1], x.pair[3], 0x5410), permute_bytes(x.pair[1], x.pair[3], 0x7632)}};
+}
+
+// Widening reads E4M3's NaN as 480. A NaN weight makes its whole dot product NaN, so it is enough to watch for one and
+// to spoil any octet of the row afterwards.
+template <class Element>
+struct NanWatch {
+  uint32_t carries = 0;
+
+  WD_HOST_DEVICE void look_at(const uint32_t (&words)[Widen<Element>::kWords]) {
+    if constexpr (Element::kBits == 8) {
+      carries |= ((words[0] & 0x7f7f7f7fU) + 0x01010101U) | ((words[1] & 0x7f7f7f7fU) + 0x01010101U);
+    }
+  }
+  WD_HOST_DEVICE void spoil(Bf16Pairs& weights) const {
+    if ((carries & 0x80808080U) != 0) weights.pair[0] = 0x7fc07fc0U;
+  }
+};
+
+}  // namespace wd

@@ -1,0 +1,59 @@
+#include "moe/tuning.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <string_view>
+
+#include "base/error.h"
+#include "moe/tile_plan.h"
+
+namespace wd {
+namespace {
+
+struct Knob {
+  std::string_view name;
+  std::optional<int> Tuning::* field;
+  int lowest;
+  int highest;
+};
+
+constexpr std::array kKnobs{
+    Knob{"up_warps", &Tuning::up_warps, 1, kMaxTileWarps},
+    Knob{"up_blocks", &Tuning::up_blocks, 1, 16},
+    Knob{"up_run", &Tuning::up_run, 0, 10},
+    Knob{"down_warps", &Tuning::down_warps, 1, kMaxTileWarps},
+    Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
+    Knob{"down_segments", &Tuning::down_segments, 1, 16},
+    Knob{"down_spread", &Tuning::down_spread, 0, 1},
+    Knob{"prefetch", &Tuning::prefetch, 0, 64},
+    Knob{"release_late", &Tuning::release_late, 0, 1},
+    Knob{"evict_first", &Tuning::evict_first, 0, 1},
+};
+
+void apply(Tuning& tuning, std::string_view setting) {
+  const size_t equals = setting.find('=');
+  const std::string_view name = setting.substr(0, equals);
+  const auto* knob = std::ranges::find(kKnobs, name, &Knob::name);
+  require(knob != kKnobs.end(), "context.tuning: '{}' is not a launch parameter of the CUDA back end", name);
+  const std::string_view text = equals == std::string_view::npos ? "" : setting.substr(equals + 1);
+  int value = -1;
+  const char* end = std::from_chars(text.begin(), text.end(), value).ptr;
+  require(end == text.end() && value >= knob->lowest && value <= knob->highest,
+          "context.tuning: {} is '{}'; it must be from {} to {}", name, text, knob->lowest, knob->highest);
+  tuning.*knob->field = value;
+}
+
+}  // namespace
+
+Tuning parse_tuning(const char* text) {
+  Tuning tuning;
+  for (std::string_view rest = text == nullptr ? "" : text; !rest.empty();) {
+    const size_t length = std::min(rest.find(','), rest.size());
+    apply(tuning, rest.substr(0, length));
+    rest.remove_prefix(std::min(length + 1, rest.size()));
+  }
+  return tuning;
+}
+
+}  // namespace wd
