@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/kernels.h"
 #include "cpu/pool.h"
 #include "format/formats.h"
 
@@ -48,12 +49,8 @@ void quantize(const wd_context& context, const QuantizeJob& job) {
 }
 
 void dequantize(const wd_context& context, const QuantizeJob& job) {
-  with_codec(job.format, [&]<class Codec>(Codec) {
-    for_each_row(context, job, job.matrix.rows, [&](int expert, int row) {
-      for (int column = 0; column < job.matrix.columns; column += kOctet)
-        dequantize_octet<Codec>(job, expert, row, column);
-    });
-  });
+  const Kernels kernels = choose_kernels(uses_simd(context), job.format);
+  for_each_row(context, job, job.matrix.rows, [&](int expert, int row) { kernels.dequantize_row(job, expert, row); });
 }
 
 }  // namespace wd::cpu

@@ -1,0 +1,42 @@
+// The inner loops, in a portable and an AVX2 version.
+#pragma once
+
+#include <warpdecode/warpdecode.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "format/quantize.h"
+
+namespace wd::cpu {
+
+constexpr int kRowGroup = 4;
+constexpr int kMaxTileRows = 128;
+constexpr int kMaxTileInputs = 32;
+
+// Some rows of one expert, and the BF16 vectors to multiply them by.
+struct Tile {
+  const Matrix& matrix;
+  int expert;
+  Span rows;  // a multiple of kRowGroup
+  std::span<const uint16_t* const> inputs;
+};
+
+// [input][row - rows.begin]
+using Dots = std::array<std::array<float, kMaxTileRows>, kMaxTileInputs>;
+
+struct Kernels {
+  // Dot products with the block scales but not the global one. The bits of each depend on its row and input alone.
+  void (*multiply)(const Tile& tile, Dots& dots);
+  void (*dequantize_row)(const QuantizeJob& job, int dense_expert, int row);
+};
+
+// Whether this processor and context.tuning allow AVX2. Throws on tuning that the CPU back end does not know.
+bool uses_simd(const wd_context& context);
+Kernels choose_kernels(bool simd, wd_format format);
+
+Kernels portable_kernels(wd_format format);
+Kernels avx2_kernels(wd_format format);  // x86-64 only
+
+}  // namespace wd::cpu

@@ -1,0 +1,244 @@
+// What is particular to the CPU back end. The conformance suite has the rest.
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <cfenv>
+#include <cmath>
+#include <cstdlib>
+#include <new>
+#include <thread>
+
+#include "cpu/kernels.h"
+#include "cpu/weights.h"
+#include "moe/reference.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}
+
+void* operator new(size_t bytes) {
+  ++allocations;
+  void* memory = std::malloc(bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return std::malloc(bytes); }
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace wd::cpu_test {
+namespace {
+
+constexpr int kExperts = 4;
+constexpr int kHidden = 136;
+constexpr int kIntermediate = 88;
+constexpr int kTopK = 3;
+constexpr int kTokens = 50;  // enough to give one expert more pairs than a tile holds
+
+WeightsOptions along(WeightsOptions options, bool is_down) {
+  options.is_down = is_down;
+  return options;
+}
+
+// A routed block with F32 output.
+class Layer {
+ public:
+  explicit Layer(wd_format format, const WeightsOptions& options = {})
+      : gate_(format, kExperts, kIntermediate, kHidden, along(options, false)),
+        up_(gate_),
+        down_(format, kExperts, kHidden, kIntermediate, along(options, true)),
+        projections_{gate_.quantize(random_bf16(gate_.count(), 1, 0.1F)).projection(),
+                     up_.quantize(random_bf16(up_.count(), 2, 0.1F)).projection(),
+                     down_.quantize(random_bf16(down_.count(), 3, 0.1F)).projection()} {
+    experts_.num_experts = router_.num_experts = kExperts;
+    experts_.hidden = router_.hidden = kHidden;
+    experts_.intermediate = kIntermediate;
+    experts_.format = format;
+    experts_.group_size = options.group_size;
+    experts_.gate = projections_.data();
+    experts_.up = &projections_[1];
+    experts_.down = &projections_[2];
+    router_.weights = router_weights_.data();
+    block.router = &router_;
+    block.experts = &experts_;
+  }
+
+  wd_block block = sized<wd_block>();
+  Bf16s x = random_bf16(size_t{kTokens} * kHidden, 4);
+
+ private:
+  Weights gate_, up_, down_;
+  std::array<wd_projection, 3> projections_;
+  Bf16s router_weights_ = random_bf16(size_t{kExperts} * kHidden, 5, 0.1F);
+  wd_experts experts_ = sized<wd_experts>();
+  wd_router router_ = sized<wd_router>();
+};
+
+// The buffers of one call on tokens [first, first + tokens).
+class Call {
+ public:
+  explicit Call(const Layer& layer, int first = 0, int tokens = kTokens)
+      : layer_(layer), y_(static_cast<size_t>(tokens) * kHidden) {
+    batch_.tokens = tokens;
+    batch_.top_k = kTopK;
+    batch_.x = &layer.x[static_cast<size_t>(first) * kHidden];
+    batch_.ids = ids_.data();
+    batch_.routing_weights = weights_.data();
+    batch_.y = y_.data();
+    batch_.y_dtype = WD_F32;
+    size_t bytes = 0;
+    succeed(wd_workspace_bytes(&layer.block, tokens, kTopK, &bytes));
+    workspace_.resize(bytes);
+  }
+
+  const std::vector<float>& run(wd_context context = cpu_context()) {
+    context.workspace = workspace_.data();
+    context.workspace_bytes = workspace_.size();
+    succeed(wd_block_forward(&context, &layer_.block, &batch_));
+    return y_;
+  }
+
+  [[nodiscard]] double relative_error(int token) const {
+    const Block block = checked_block(&layer_.block);
+    const std::vector<double> expected = reference_output(block, checked_batch(&batch_, block), token);
+    double error = 0;
+    double norm = 0;
+    for (int i = 0; i < kHidden; ++i) {
+      error += std::pow(y_[token * kHidden + i] - expected[i], 2);
+      norm += std::pow(expected[i], 2);
+    }
+    return std::sqrt(error / norm);
+  }
+
+ private:
+  const Layer& layer_;
+  std::vector<float> y_;
+  std::array<int32_t, size_t{kTokens} * kTopK> ids_{};
+  std::array<float, size_t{kTokens} * kTopK> weights_{};
+  Bytes workspace_;
+  wd_batch batch_ = sized<wd_batch>();
+};
+
+constexpr std::array kTunings{"simd=0", "simd=1"};
+
+using CpuBackend = EachFormat;
+
+TEST_P(CpuBackend, MatchesTheReferenceOnBothKernels) {
+  for (const WeightsOptions& options : variations(GetParam())) {
+    const Layer layer(GetParam(), options);
+    for (const char* tuning : kTunings) {
+      Call call(layer, 0, 3);
+      call.run(cpu_context(0, tuning));
+      // Rounding the activations to BF16 is the only loss, and each is off by at most 2^-8.
+      for (int token = 0; token < 3; ++token) EXPECT_LT(call.relative_error(token), 0x1p-8) << tuning;
+    }
+  }
+}
+
+TEST_P(CpuBackend, BitsDependOnNeitherThreadsNorOtherTokens) {
+  const Layer layer(GetParam(), {.shard_offset = 104});
+  for (const char* tuning : kTunings) {
+    const std::vector<float> all = Call(layer).run(cpu_context(1, tuning));
+    EXPECT_EQ(Call(layer).run(cpu_context(7, tuning)), all);
+    for (const int tokens : {1, 2, 3, 5}) {
+      const int first = kTokens - 2 * tokens;
+      const auto start = all.begin() + ptrdiff_t{first} * kHidden;
+      EXPECT_EQ(Call(layer, first, tokens).run(cpu_context(tokens, tuning)),
+                std::vector(start, start + ptrdiff_t{tokens} * kHidden));
+    }
+  }
+}
+
+// Row r holds byte r at one place and zero codes elsewhere, so that a NaN code spoils no other row's check.
+Weights one_byte_a_row(wd_format format, size_t place, uint8_t scale_byte) {
+  const FormatInfo& info = format_info(format);
+  Weights weights(format, 1, 256, 40, {.scale_dtype = info.scale_dtype == WD_E4M3 ? WD_E4M3 : WD_E8M0});
+  for (size_t row = 0; row < 256; ++row)
+    weights.codes[row * weights.codes.size() / 256 + place] = static_cast<uint8_t>(row);
+  std::ranges::fill(weights.scales, scale_byte);
+  for (size_t i = 0; i < weights.zero_points.size(); ++i) weights.zero_points[i] = static_cast<uint8_t>(i * 7);
+  return weights;
+}
+
+void expect_exact_column(const Weights& weights, int column) {
+  const auto format = static_cast<wd_format>(weights.shape.format);
+  const Matrix matrix = weights.matrix();
+  Bf16s one_hot(matrix.columns);
+  one_hot[column] = float_to_bf16(1);
+  const uint16_t* input = one_hot.data();
+  for (const char* tuning : kTunings) {
+    const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context(0, tuning)), format);
+    for (int first = 0; first < matrix.rows; first += cpu::kMaxTileRows) {
+      cpu::Dots dots;
+      kernels.multiply({matrix, 0, {first, first + cpu::kMaxTileRows}, {&input, 1}}, dots);
+      with_codec(format, [&]<class Codec>(Codec) {
+        for (int r = 0; r < cpu::kMaxTileRows; ++r) {
+          const auto expected = static_cast<float>(weight_at<Codec>(matrix, 0, first + r, column));
+          if (std::isnan(expected) ? std::isnan(dots[0][r]) : dots[0][r] == expected) continue;
+          FAIL() << tuning << ": row " << first + r << ", column " << column << " is " << dots[0][r] << ", not "
+                 << expected;
+        }
+      });
+    }
+  }
+}
+
+TEST_P(CpuBackend, EveryCodeIsExactAtEveryPlace) {
+  const int bits = format_info(GetParam()).bits;
+  for (int column = 0; column < 40; ++column) {
+    expect_exact_column(one_byte_a_row(GetParam(), ((column + 1) * bits - 1) / 8, 0x7e), column);
+  }
+}
+
+TEST_P(CpuBackend, EveryCodeIsExactUnderEveryScaleByte) {
+  const int bits = format_info(GetParam()).bits;
+  Weights weights = one_byte_a_row(GetParam(), (18 * bits - 1) / 8, 0);
+  for (int byte = 0; byte < (weights.scales.empty() ? 1 : 256); ++byte) {
+    std::ranges::fill(weights.scales, static_cast<uint8_t>(byte));
+    expect_exact_column(weights, 17);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, CpuBackend, testing::ValuesIn(format_ids()), format_test_name);
+
+TEST(CpuCalls, AllocateNothingOnceWarm) {
+  const Layer layer(WD_FORMAT_MXFP8);
+  Call call(layer);
+  call.run();
+  const int64_t before = allocations;
+  call.run();
+  EXPECT_EQ(allocations, before);
+  EXPECT_GT(before, 0);
+}
+
+TEST(CpuCalls, MayComeFromSeveralThreadsAtOnce) {
+  const Layer layer(WD_FORMAT_FP8_BLOCK);
+  const std::vector<float> expected = Call(layer, 0, 4).run();
+  std::vector<std::jthread> callers;
+  for (int threads = 1; threads <= 4; ++threads) {
+    callers.emplace_back([&, threads] {
+      Call call(layer, 0, 4);
+      for (int i = 0; i < 10; ++i) EXPECT_EQ(call.run(cpu_context(threads)), expected);
+    });
+  }
+}
+
+TEST(CpuCalls, IgnoreAndKeepTheCallersFloatingPointMode) {
+  const Layer layer(WD_FORMAT_BF16);
+  const std::vector<float> expected = Call(layer, 0, 4).run();
+  std::fesetround(FE_UPWARD);
+  const std::vector<float> upward = Call(layer, 0, 4).run(cpu_context(1));
+  const int mode = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(upward, expected);
+  EXPECT_EQ(mode, FE_UPWARD);
+}
+
+TEST(CpuCalls, RefuseUnknownTuning) {
+  const Layer layer(WD_FORMAT_BF16);
+  EXPECT_THAT([&] { Call(layer).run(cpu_context(0, "warps=4")); },
+              testing::ThrowsMessage<std::runtime_error>(testing::HasSubstr("'warps=4'")));
+}
+
+}  // namespace
+}  // namespace wd::cpu_test
