@@ -33,9 +33,6 @@ WD_HOST_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
 WD_HOST_DEVICE float low_half(uint32_t pair) { return float_from_bits(pair << 16); }
 WD_HOST_DEVICE float high_half(uint32_t pair) { return float_from_bits(pair & 0xffff0000U); }
 
-// For a value that BF16 holds exactly.
-WD_HOST_DEVICE uint32_t in_both_halves(float value) { return permute_bytes(bits_of(value), 0, 0x3232); }
-
 WD_HOST_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
 #ifdef __CUDA_ARCH__
   uint32_t result;
