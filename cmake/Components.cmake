@@ -13,6 +13,11 @@ function(wd_library name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
+# For libraries in which the tests spend their time: these are optimised in the Sanitize build too.
+function(wd_hot_loops name)
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Sanitize>:-O1>)
+endfunction()
+
 # One GoogleTest program, NAME_test, from the .cpp files in tests/FOLDER.
 function(wd_test name folder)
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/*.cpp)
@@ -24,5 +29,6 @@ function(wd_test name folder)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
   # Test bodies cost far more to optimise than to run.
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-  add_test(NAME ${name} COMMAND ${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()

@@ -1,18 +1,55 @@
+# Each library is taken from the system, or from CMAKE_PREFIX_PATH. One that is missing is fetched into .deps/.
 find_package(Threads REQUIRED)
 
-# Defines wd::NAME for a header-only library, found by one of its headers.
+set(WD_DEPS ${PROJECT_SOURCE_DIR}/.deps CACHE PATH "Where missing libraries are put")
+list(APPEND CMAKE_SYSTEM_PREFIX_PATH ${WD_DEPS}/apt/usr ${WD_DEPS}/conda)
+
+function(wd_fetch name)
+  if(NOT WD_FETCH)
+    message(FATAL_ERROR "${name} was not found, and WD_FETCH is off")
+  endif()
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env WD_DEPS=${WD_DEPS}
+                          bash ${PROJECT_SOURCE_DIR}/scripts/fetch-package.sh ${name} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+# Defines wd::NAME with a library's headers, found by one of them.
 function(wd_header_library name header)
-  find_path(WD_${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_path(WD_${name}_INCLUDE_DIR ${header})
+  if(NOT WD_${name}_INCLUDE_DIR)
+    wd_fetch(${name})
+    find_path(WD_${name}_INCLUDE_DIR ${header} REQUIRED)
+  endif()
   add_library(wd::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(wd::${name} INTERFACE ${WD_${name}_INCLUDE_DIR})
 endfunction()
 
+# Systems ship fmt as a shared library, which ours must not need at run time. So only its headers are used.
 wd_header_library(fmt fmt/format.h)
-target_compile_definitions(wd::fmt INTERFACE FMT_HEADER_ONLY)
+file(STRINGS ${WD_fmt_INCLUDE_DIR}/fmt/core.h fmt_is_9 REGEX "define FMT_VERSION 9")
+if(fmt_is_9)
+  add_library(wd_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt9.cpp)
+  target_include_directories(wd_fmt SYSTEM PRIVATE ${WD_fmt_INCLUDE_DIR})
+  target_link_libraries(wd::fmt INTERFACE wd_fmt)
+else()
+  target_compile_definitions(wd::fmt INTERFACE FMT_HEADER_ONLY)
+endif()
+
 wd_header_library(json nlohmann/json.hpp)
 wd_header_library(cli11 CLI/CLI.hpp)
 
+# warpforge must start on hosts that have neither: SQLite is static where it can be, and libcurl is opened on demand.
+if(WD_FORGE)
+  wd_header_library(curl curl/curl.h)
+  wd_header_library(sqlite sqlite3.h)
+  find_library(WD_sqlite_LIBRARY NAMES libsqlite3.a sqlite3 REQUIRED)
+  target_link_libraries(wd::sqlite INTERFACE ${WD_sqlite_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} m)
+endif()
+
 if(WD_TESTS)
-  find_package(GTest REQUIRED)
-  enable_testing()
+  find_package(GTest CONFIG QUIET)
+  if(NOT TARGET GTest::gmock)
+    wd_fetch(gtest)
+    unset(GTest_DIR CACHE)
+    find_package(GTest CONFIG REQUIRED HINTS ${WD_DEPS}/apt/usr ${WD_DEPS}/conda)
+  endif()
 endif()

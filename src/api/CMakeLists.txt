@@ -4,7 +4,12 @@ target_compile_definitions(wd_api PRIVATE WD_VERSION="${PROJECT_VERSION}")
 
 add_library(warpdecode SHARED $<TARGET_OBJECTS:wd_api>)
 target_link_libraries(warpdecode PRIVATE wd_api)
-target_link_options(warpdecode PRIVATE LINKER:--exclude-libs,ALL)
+add_library(warpdecode::warpdecode ALIAS warpdecode)
+target_include_directories(warpdecode INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# nodelete: the CPU back end's workers run the library's code, so it must stay mapped after dlclose.
+target_link_options(warpdecode PRIVATE LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(warpdecode PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
-wd_test(conformance conformance wd_api)
+if(WD_TESTS)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/conformance conformance)
+endif()

@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include "base/cores.h"
 #include "cpu/pool.h"
 #include "cpu/steps.h"
 

@@ -11,6 +11,8 @@
 #include <memory>
 #include <mutex>
 
+#include "base/cores.h"
+
 namespace wd::cpu {
 namespace {
 

@@ -5,9 +5,6 @@
 
 namespace wd::cpu {
 
-// The cores in this process's affinity mask, capped by its cgroup's CPU quota.
-int usable_cores();
-
 using TaskFunction = void (*)(const void* closure, int64_t task);
 void run_tasks(int threads, int64_t tasks, TaskFunction function, const void* closure);
 

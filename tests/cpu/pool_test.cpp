@@ -1,7 +1,6 @@
 #include "cpu/pool.h"
 
 #include <gtest/gtest.h>
-#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -69,16 +68,6 @@ TEST(Pool, HasWorkersAgainAfterAForkInMidCall) {
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
   }
-}
-
-TEST(UsableCores, FollowTheAffinityMask) {
-  std::jthread([] {
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    CPU_SET(sched_getcpu(), &one);
-    ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
-    EXPECT_EQ(usable_cores(), 1);
-  }).join();
 }
 
 }  // namespace

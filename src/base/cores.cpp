@@ -1,3 +1,5 @@
+#include "base/cores.h"
+
 #include <sched.h>
 
 #include <algorithm>
@@ -7,9 +9,8 @@
 #include <thread>
 
 #include "base/numbers.h"
-#include "cpu/pool.h"
 
-namespace wd::cpu {
+namespace wd {
 namespace {
 
 // A container's limit. The file says "max" where there is none.
@@ -35,4 +36,4 @@ int usable_cores() {
   return std::clamp(cores, 1, quota.load());
 }
 
-}  // namespace wd::cpu
+}  // namespace wd
