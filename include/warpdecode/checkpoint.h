@@ -76,6 +76,10 @@ WD_API wd_status wd_model_tensor_names(const wd_model* model, int32_t layer, con
 /* Reads one layer's block and nothing else. The layer does not need the model afterwards. */
 WD_API wd_status wd_layer_load(const wd_model* model, int32_t layer, wd_layer** loaded);
 
+/* Reads any Linear module, in whichever format it is stored: `name` is like "model.layers.0.self_attn.q_proj". The
+ * result has one buffer, "weights", dequantised to BF16 [N,K], and no block. */
+WD_API wd_status wd_matrix_load(const wd_model* model, const char* name, wd_layer** loaded);
+
 WD_API void wd_layer_free(wd_layer* layer);
 
 /* Ready for wd_block_forward on the CPU. Its formats are those of the tensors, and every stride is 0. */

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +20,9 @@ struct Quantization {
 
   bool operator==(const Quantization&) const = default;
 };
+
+// GPTQ's first layout stores each zero point less one, and only the config tells it from the second.
+enum class GptqZeros : uint8_t { kUnknown, kLessOne, kPlain };
 
 struct MoeLayer {
   int index = 0;
@@ -42,7 +47,8 @@ struct Model {
   bool has_selection_bias = false;
   bool has_expert_bias = false;
   bool has_shared_gate = false;
-  bool zero_points_less_one = false;  // GPTQ's first layout
+  bool experts_only = false;  // the router and the shared expert, if any, do not see the experts' input
+  GptqZeros gptq_zeros = GptqZeros::kUnknown;
 
   // Throws for a layer that is dense or absent.
   [[nodiscard]] const MoeLayer& moe_layer(int index) const;
@@ -53,5 +59,13 @@ Model read_model(const std::filesystem::path& path);
 
 // The text of config.json, and of hf_quant_config.json where there is one.
 Model parse_model(std::string_view config, std::string_view quant_config = {});
+
+// The folder that holds `path`'s tensors.
+std::filesystem::path folder_of(const std::filesystem::path& path);
+
+void set_format(wd_experts& experts, const Quantization& quantization);
+
+std::string to_text(const Quantization& quantization);    // "int4 (group 32)"
+std::string to_ranges(std::span<const MoeLayer> layers);  // "1, 3-60"
 
 }  // namespace wd::checkpoint

@@ -1,0 +1,96 @@
+#include "survey.h"
+
+#include <warpdecode/quantize.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "checkpoint/plan.h"
+#include "messages.h"
+
+namespace wd::cli {
+namespace {
+
+using checkpoint::Model;
+using checkpoint::MoeLayer;
+
+constexpr int64_t kBf16Bytes = 2;
+constexpr int64_t kFloatBytes = 4;
+
+int64_t matrix_bytes(int rows, int columns, const checkpoint::Quantization& quantization) {
+  const wd_matrices matrix{.size = sizeof matrix,
+                           .num_experts = 1,
+                           .rows = rows,
+                           .columns = columns,
+                           .format = quantization.format,
+                           .group_size = quantization.group_size,
+                           .is_down = 0};
+  wd_layout layout{};
+  layout.size = sizeof layout;
+  const bool is_int4 = quantization.group_size != 0;  // its checkpoints have 16-bit scales
+  check(wd_quantized_layout(&matrix, is_int4 ? WD_BF16 : WD_DTYPE_DEFAULT, &layout));
+  return layout.weight_bytes + layout.scale_bytes + layout.zero_point_bytes + layout.global_scale_bytes;
+}
+
+int64_t expert_bytes(const wd_experts& sizes, const checkpoint::Quantization& quantization, bool biased) {
+  const int64_t inward = sizes.activation == WD_RELU2 ? 1 : 2;
+  return inward * matrix_bytes(sizes.intermediate, sizes.hidden, quantization) +
+         matrix_bytes(sizes.hidden, sizes.intermediate, quantization) +
+         (biased ? (inward * sizes.intermediate + sizes.hidden) * kBf16Bytes : 0);
+}
+
+TokenBytes bytes_by_config(const Model& model, const MoeLayer& layer) {
+  TokenBytes bytes;
+  bytes.experts = model.top_k * expert_bytes(model.experts, layer.experts, model.has_expert_bias);
+  if (model.shared.num_experts != 0) bytes.shared = expert_bytes(model.shared, layer.shared, false);
+  if (model.has_shared_gate) bytes.shared += model.shared.hidden * kBf16Bytes;
+  const int biases = (model.has_logit_bias ? 1 : 0) + (model.has_selection_bias ? 1 : 0);
+  if (layer.has_router)
+    bytes.router = model.router.num_experts * (model.router.hidden * kBf16Bytes + biases * kFloatBytes);
+  return bytes;
+}
+
+TokenBytes bytes_by_tensors(const Model& model, const checkpoint::Plan& plan) {
+  TokenBytes bytes;
+  for (const checkpoint::ArrayPlan& array : plan.arrays) {
+    const int64_t size = checkpoint::count_of(array.shape) * checkpoint::bytes_of(array.dtype);
+    if (array.name.starts_with("experts")) bytes.experts += size / model.experts.num_experts * model.top_k;
+    if (array.name.starts_with("shared")) bytes.shared += size;
+    if (array.name.starts_with("router")) bytes.router += size;
+  }
+  return bytes;
+}
+
+LayerGroup& group_for(std::vector<LayerGroup>& groups, const Model& model, const MoeLayer& layer) {
+  const auto found = std::ranges::find_if(groups, [&](const LayerGroup& group) {
+    const MoeLayer& first = group.layers.front();
+    return first.experts == layer.experts && first.shared == layer.shared && first.has_router == layer.has_router;
+  });
+  LayerGroup& group =
+      found != groups.end() ? *found : groups.emplace_back(LayerGroup{{}, bytes_by_config(model, layer)});
+  group.layers.push_back(layer);
+  return group;
+}
+
+}  // namespace
+
+Survey survey(const std::filesystem::path& path) {
+  Survey found;
+  found.model = checkpoint::read_model(path);
+  const Model& model = found.model;
+  std::optional<checkpoint::Checkpoint> tensors;
+  if (checkpoint::folder_of(path) == path) tensors.emplace(path);
+  for (const MoeLayer& layer : model.moe_layers) {
+    if (!tensors || !checkpoint::has_layer(model, *tensors, layer.index)) {
+      group_for(found.groups, model, layer);
+      continue;
+    }
+    const checkpoint::LayerPlan plan = checkpoint::plan_layer(model, *tensors, layer.index);
+    group_for(found.groups, model, plan.layer).bytes = bytes_by_tensors(model, plan);
+    found.checked.push_back(layer);
+    if (found.notices.empty()) found.notices = plan.notices;
+  }
+  return found;
+}
+
+}  // namespace wd::cli
