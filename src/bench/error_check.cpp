@@ -5,9 +5,9 @@
 #include <future>
 #include <limits>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "measure/comparison.h"
-#include "measure/thread_team.h"
 #include "moe/reference.h"
 #include "moe/validate.h"
 
@@ -82,7 +82,7 @@ void ErrorCheck::compute(const LayerPool& pool) {
       terms[index] = term_of(pool, sample.call % pool.layers(), sample.token, index % slots);
     }
   };
-  std::vector<std::future<void>> workers(std::min<size_t>(measure::usable_cores(), terms.size()));
+  std::vector<std::future<void>> workers(std::min<size_t>(usable_cores(), terms.size()));
   for (auto& worker : workers) worker = std::async(std::launch::async, work);
   for (auto& worker : workers) worker.get();
   for (size_t index = 0; index < terms.size(); ++index) {

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <map>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "measure/device.h"
 #include "measure/stopwatch.h"

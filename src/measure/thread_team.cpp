@@ -1,13 +1,6 @@
 #include "measure/thread_team.h"
 
-#include <sched.h>
-
 namespace wd::measure {
-
-int usable_cores() {
-  cpu_set_t cores{};
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 ThreadTeam::ThreadTeam(int size) : barrier_(size) {
   for (int member = 1; member < size; ++member) workers_.emplace_back([this, member] { serve(member); });

@@ -5,10 +5,11 @@
 #include <thread>
 #include <vector>
 
+#include "base/cores.h"
+
 namespace wd::measure {
 
-// The cores that this process may use.
-int usable_cores();
+using wd::usable_cores;
 
 // Threads that are started once, so that starting them is not part of a measurement.
 class ThreadTeam {
