@@ -1,0 +1,14 @@
+# The conformance suite's longer runs. Each needs a GPU; docs/testing.md describes them.
+.PHONY: test-large test-portable sanitize-gpu
+
+test-large: configure ## Run the multi-gigabyte GPU tests
+	cmake --build $(BUILD) --parallel $(JOBS) --target large_test
+	$(BUILD)/large_test --gtest_brief=1
+
+test-portable: configure ## Run the GPU conformance tests on the compute_80 PTX, compiled by the driver
+	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
+	CUDA_FORCE_PTX_JIT=1 $(BUILD)/conformance_test --gtest_brief=1 --gtest_filter='*gpu_scalar:*gpu_overlap:Suite.Gpu*'
+
+sanitize-gpu: configure ## Run compute-sanitizer's four tools on every kernel and format
+	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
+	tests/conformance/sanitize.sh $(BUILD)/conformance_test

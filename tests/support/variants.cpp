@@ -1,0 +1,41 @@
+#include "support/variants.h"
+
+#include <cstdlib>
+
+namespace wd::test {
+namespace {
+
+// Every test runs on every line of this table.
+constexpr Variant kVariants[] = {
+    {.name = "cpu_simd", .device = WD_DEVICE_CPU},
+    {.name = "cpu_plain", .device = WD_DEVICE_CPU, .tuning = "simd=0"},
+    {.name = "gpu_scalar", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_SCALAR},
+    {.name = "gpu_tile", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE},
+    {.name = "gpu_overlap", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .overlap_launch = true},
+    {.name = "gpu_odd",
+     .device = WD_DEVICE_CUDA,
+     .kernel = WD_KERNEL_TILE,
+     .overlap_launch = true,
+     .tuning = "up_warps=3,up_blocks=1,up_run=0,down_warps=5,down_spread=0,down_rows=16,release_late=1,evict_first=0"},
+};
+
+}  // namespace
+
+std::vector<Variant> variants() {
+  std::vector<Variant> all(std::begin(kVariants), std::end(kVariants));
+  if (const char* tuning = std::getenv("WD_TEST_TUNING")) {  // NOLINT(concurrency-mt-unsafe)
+    all.push_back({.name = "gpu_tuned", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = tuning});
+  }
+  if (wd_cuda_device_count() == 0) {
+    std::erase_if(all, [](const Variant& variant) { return variant.device == WD_DEVICE_CUDA; });
+  }
+  return all;
+}
+
+std::vector<Variant> variants_on(wd_device device) {
+  std::vector<Variant> all = variants();
+  std::erase_if(all, [&](const Variant& variant) { return variant.device != device; });
+  return all;
+}
+
+}  // namespace wd::test
