@@ -1,1 +1,46 @@
-"""A Mixture-of-Experts layer for decode-sized batches."""
+"""A Mixture-of-Experts layer for decode-sized batches: torch operators, and the way into transformers and vLLM."""
+
+from typing import TYPE_CHECKING
+
+from . import abi, ops
+from .abi import BadFileError, Error, InvalidArgumentError, UnsupportedError, format_names
+from .checkpoint import Checkpoint, load_block
+from .modules import Block, Experts, Projection, Router, dequantize, quantize
+from .options import Activation, ExpertsOptions, RoutingRule
+
+__all__ = [
+    "Activation",
+    "BadFileError",
+    "Block",
+    "Checkpoint",
+    "Error",
+    "Experts",
+    "ExpertsOptions",
+    "InvalidArgumentError",
+    "Projection",
+    "Router",
+    "RoutingRule",
+    "UnsupportedError",
+    "abi",
+    "dequantize",
+    "format_names",
+    "load_block",
+    "ops",
+    "quantize",
+]
+
+try:
+    from .hf import Report, accelerate, from_pretrained
+
+    __all__ += ["Report", "accelerate", "from_pretrained"]
+except ImportError as error:  # transformers is optional
+    _transformers_error = error
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> str:
+        if name == "__version__":
+            return abi.lib.wd_version().decode()
+        if name in ("Report", "accelerate", "from_pretrained"):
+            raise ImportError(f"warpdecode.{name} needs transformers 5.17 or later") from _transformers_error
+        raise AttributeError(f"module 'warpdecode' has no attribute {name!r}")

@@ -16,6 +16,9 @@ GroupScore = IntEnum("GroupScore", "MAX TOP2_SUM", start=0)
 Device = IntEnum("Device", "CPU CUDA", start=0)
 Kernel = IntEnum("Kernel", "AUTO SCALAR TILE", start=0)
 
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32
+
 
 class Error(RuntimeError):
     """Any failure that the library reports."""
@@ -227,6 +230,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "wd_model_block": (_STATUS, _HANDLE, c_int32, POINTER(POINTER(Block))),
     "wd_model_tensor_names": (_STATUS, _HANDLE, c_int32, POINTER(POINTER(c_char_p)), POINTER(c_size_t)),
     "wd_layer_load": (_STATUS, _HANDLE, c_int32, POINTER(_HANDLE)),
+    "wd_matrix_load": (_STATUS, _HANDLE, c_char_p, POINTER(_HANDLE)),
     "wd_layer_free": (None, _HANDLE),
     "wd_layer_block": (POINTER(Block), _HANDLE),
     "wd_layer_buffer_count": (c_size_t, _HANDLE),

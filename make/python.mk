@@ -1,0 +1,43 @@
+PYTEST = WD_BUILD_DIR=$(abspath $(BUILD)) $(1) -m pytest --quiet $(PYTEST_ARGS)
+HEAVY := tests/python/heavy
+CHECK_WHEEL := $(BUILD)/wheel-without-cuda
+
+.PHONY: python-library test-python test-trained test-transformers-newest wheel wheel-without-cuda test-wheel \
+	test-vllm bench-end-to-end
+
+test: test-python
+
+python-library: configure python-deps
+	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
+
+test-python: python-library ## Run the Python tests
+	$(call PYTEST,$(PYTHON))
+
+test-trained: python-library ## Compare greedy text on trained weights, which it downloads
+	$(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_trained.py
+
+# In front of the pinned environment, whose torch it shares.
+test-transformers-newest: python-library ## Run the Python tests on the newest transformers
+	rm -rf $(DEPS)/transformers-newest
+	$(PYTHON) -m pip install --quiet --target $(DEPS)/transformers-newest transformers
+	PYTHONPATH=$(DEPS)/transformers-newest $(call PYTEST,$(PYTHON))
+
+wheel: python-deps ## Build the Python wheel into dist/
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
+wheel-without-cuda: python-deps
+	rm -f $(CHECK_WHEEL)/*.whl
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(CHECK_WHEEL) . \
+	  -C cmake.define.WD_CUDA=OFF -C build-dir=$(CHECK_WHEEL)/cmake
+
+test-wheel: wheel-without-cuda ## Install from a wheel and from a git URL, and use each outside the checkout
+	WD_WHEEL_DIR=$(abspath $(CHECK_WHEEL)) $(call PYTEST,$(PYTHON)) $(HEAVY)/test_install.py
+
+# The wheel is installed, so that vLLM finds the plugin through its entry point.
+test-vllm: wheel-without-cuda ## Test the plugin in the real vLLM (a download of several gigabytes)
+	@scripts/make-environment.sh vllm
+	$(DEPS)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall $(CHECK_WHEEL)/*.whl
+	CUDA_VISIBLE_DEVICES= $(call PYTEST,$(DEPS)/vllm/bin/python) -o pythonpath=tests/python $(HEAVY)/test_vllm.py
+
+bench-end-to-end: python-library ## Time whole decode steps of Qwen3-30B-A3B in transformers, on an 80 GB GPU
+	WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python $(PYTHON) bench/end_to_end.py $(ARGS)

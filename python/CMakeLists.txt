@@ -1,0 +1,8 @@
+# What the wheel holds besides the Python files. A wheel has no symbolic links, so the library goes in by its plain name.
+install(PROGRAMS $<TARGET_FILE:warpdecode> DESTINATION warpdecode RENAME libwarpdecode.so COMPONENT wheel)
+install(TARGETS warpdecode_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
+
+# An environment may bring an older libstdc++ than the compiler's.
+foreach(target warpdecode warpdecode_cli)
+  target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc -s)
+endforeach()

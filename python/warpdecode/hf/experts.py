@@ -1,0 +1,152 @@
+"""`experts_implementation="warpdecode"`: the library runs on the weights of transformers' own experts modules.
+
+Everything here is traced by torch.compile, and keeps no state on the modules.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .. import abi, ops
+from .._operands import Matrices, Operands, device_obstacle, flatten, size_obstacle, split_gate_up
+from .._views import FLOATS
+from ..modules import Experts
+from ..options import ExpertsOptions, encode, max_tokens
+from .activation import Signature, identify, signature_of
+
+NAME = "warpdecode"
+
+_FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
+
+
+@functools.cache
+def _cached_options(signature: Signature, gated: bool, interleaved: bool, format: str, on_input: bool) -> str:
+    activation = identify(signature, gated, interleaved)
+    return "" if activation is None else encode(ExpertsOptions(format, 0, activation, on_input))
+
+
+@torch.compiler.assume_constant_result
+def _options(signature: Signature, gated: bool, interleaved: bool, format: str, on_input: bool) -> str:
+    return _cached_options(signature, gated, interleaved, format, on_input)
+
+
+@torch.compiler.assume_constant_result
+def _device_obstacle(device_type: str) -> str:
+    return device_obstacle(device_type) or ""
+
+
+def _matrices(module: nn.Module, name: str) -> Matrices:
+    weights = getattr(module, name)
+    return Matrices(
+        weights.mT if getattr(module, "is_transposed", False) else weights,
+        getattr(module, f"{name}_scale_inv", None) if weights.itemsize == 1 else None,
+        getattr(module, f"{name}_bias", None),
+    )
+
+
+def _format_of(module: nn.Module, down: Matrices, intermediate: int) -> str | None:
+    assert down.weights is not None
+    if down.scales is None:
+        return "bf16" if down.weights.dtype in FLOATS else None
+    block = tuple(getattr(module, "block_size", None) or ())
+    format = "mxfp4" if down.weights.dtype == torch.int8 else _FP8_FORMATS.get(block)
+    if format == "fp8" and intermediate % 128:  # a block of the fused matrix may hold both gate and up rows
+        return None
+    return None if format in ("mxfp4", "mxfp8") and down.scales.itemsize != 1 else format
+
+
+def _inward_name(module: nn.Module) -> str:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+
+
+def host_operands(module: nn.Module, weight_on_input: bool = False) -> Operands | str:
+    """Views of a transformers experts module's weights, FP16 and FP32 ones included, or the reason for none."""
+    inward_name = _inward_name(module)
+    inward, outward = getattr(module, inward_name, None), getattr(module, "down_proj", None)
+    if not (isinstance(inward, Tensor) and isinstance(outward, Tensor) and inward.dim() == outward.dim() == 3):
+        return "the experts are not held as stacked tensors"
+    if type(outward) not in (Tensor, nn.Parameter) and hasattr(outward, "__tensor_flatten__"):
+        return "the weights are sharded, or wrapped by another library"
+
+    gated, interleaved = inward_name == "gate_up_proj", not getattr(module, "is_concatenated", True)
+    fused, down = _matrices(module, inward_name), _matrices(module, "down_proj")
+    gate, up = split_gate_up(fused, interleaved) if gated else (Matrices(None), fused)
+    assert up.weights is not None and down.weights is not None
+    count, intermediate = up.weights.shape[:2]
+    obstacle = _device_obstacle(outward.device.type) or size_obstacle(count, down.weights.shape[1], intermediate)
+    if obstacle:
+        return obstacle
+    format = _format_of(module, down, intermediate)
+    if format is None:
+        return "the weights are quantised in a layout that the library does not read in place"
+    options = _options(signature_of(module), gated, interleaved, format, weight_on_input)
+    return Operands(flatten(gate, up, down), options) if options else "the library lacks this activation"
+
+
+def lay_out(module: nn.Module) -> None:
+    """Makes K the contiguous axis, once. Shapes and values stay, so the host's own code and files see no change."""
+    if torch.compiler.is_compiling():
+        return
+    for name in (_inward_name(module), "down_proj"):
+        weights = getattr(module, name, None)
+        if type(weights) is not nn.Parameter or weights.dtype != torch.bfloat16 or weights.dim() != 3:
+            continue
+        transposed = getattr(module, "is_transposed", False)
+        ready = weights.stride(1 if transposed else 2) == 1 and weights.data_ptr() % 4 == 0
+        if ready or (weights.is_cuda and torch.cuda.is_current_stream_capturing()):
+            continue
+        with torch.inference_mode(False):
+            rows = (weights.data.mT if transposed else weights.data).clone(memory_format=torch.contiguous_format)
+            weights.data = rows.mT if transposed else rows
+
+
+def runnable_operands(module: nn.Module, weight_on_input: bool = False) -> Operands | str:
+    """What the library can run as it stands, or the reason why it cannot."""
+    if isinstance(module, Experts):
+        return Operands(module.tensors(), module.encoded_options)
+    lay_out(module)
+    operands = host_operands(module, weight_on_input)
+    if isinstance(operands, str):
+        return operands
+    down: Any = module.down_proj
+    if down.dtype in (torch.float16, torch.float32):
+        return "the weights are not BF16: load them as BF16, or name a format"
+    if down.stride(1 if getattr(module, "is_transposed", False) else 2) != 1:
+        return "the weights are stored transposed: call warpdecode.accelerate(model) first"
+    return operands
+
+
+def is_packed(module: nn.Module) -> bool:
+    weights = module.down.weights if isinstance(module, Experts) else module.down_proj
+    return weights.dtype != torch.bfloat16
+
+
+def _forward(host: Callable[..., Tensor], module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    operands = runnable_operands(module) if ids.shape[-1] <= abi.MAX_TOP_K else "top-k is too large"
+    if isinstance(operands, str):
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"warpdecode leaves {type(module).__name__} to transformers: {operands}", stacklevel=1)
+        return host(module, x, ids, weights)
+    # The host's kernels for packed weights come from the Hub, so the operator keeps those at any size.
+    if not is_packed(module) and (x.shape[0] > max_tokens() or ops.needs_gradients(x, weights, *operands.tensors)):
+        return host(module, x, ids, weights)
+    return ops.experts(x, ids, weights, *operands)
+
+
+def _register(registry: Any) -> None:
+    host = registry["grouped_mm"]
+
+    def forward(self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return _forward(host, self, hidden_states, top_k_index, top_k_weights)
+
+    registry.register(NAME, forward)
+
+
+_register(ALL_EXPERTS_FUNCTIONS)
+_register(ALL_FP8_EXPERTS_FUNCTIONS)

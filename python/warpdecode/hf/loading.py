@@ -1,0 +1,144 @@
+"""Loads a quantised checkpoint with its routed experts still packed. transformers loads the rest, widened to BF16."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from .. import abi
+from .._structs import code_bits
+from ..checkpoint import Checkpoint
+from ..options import ExpertsOptions
+from . import packed
+from .replace import accelerate
+
+_HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only")
+_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+_PACKED_NAMES = ("weight_packed", "qweight")
+_CACHE_SCALES = ("k_scale", "v_scale")
+
+
+class _Widened:
+    """A quantised linear layer's weight, which like a safetensors slice is read only when transformers asks."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
+        self._checkpoint, self._prefix = checkpoint, prefix
+
+    def get_dtype(self) -> str:
+        return "BF16"
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._checkpoint.load_matrix(self._prefix)[index]
+
+
+def _folder(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    if not isinstance(name, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise abi.BadFileError(f"{os.fspath(name)} is not a folder")
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"], **hub_options))
+
+
+def _open_tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Any]:
+    index = folder / "model.safetensors.index.json"
+    names = {"model.safetensors"}
+    if index.exists():
+        names = set(json.loads(index.read_text("utf-8-sig"))["weight_map"].values())
+    slices = {}
+    for name in sorted(names):
+        try:
+            file = files.enter_context(safe_open(folder / name, framework="pt"))
+        except (OSError, SafetensorError) as error:
+            raise abi.BadFileError(f"{folder / name}: {error}") from error
+        slices.update({key: file.get_slice(key) for key in file.keys()})  # noqa: SIM118
+    return slices
+
+
+def _bytes_of(slices: Iterable[Any]) -> int:
+    item_bytes = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+    return sum(math.prod(part.get_shape()) * item_bytes.get(part.get_dtype(), 1) for part in slices)
+
+
+def _widen_linear_layers(slices: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    parts = {key: key.rpartition(".") for key in slices}
+    quantised = {
+        prefix
+        for key, (prefix, _, leaf) in parts.items()
+        if leaf in _PACKED_NAMES or (leaf == "weight" and slices[key].get_dtype() not in _PLAIN_DTYPES)
+    }
+    kept = {
+        key: slices[key]
+        for key, (prefix, _, leaf) in parts.items()
+        if (prefix not in quantised or leaf == "bias") and leaf not in _CACHE_SCALES
+    }
+    return kept | {f"{prefix}.weight": _Widened(checkpoint, prefix) for prefix in quantised}
+
+
+def _model_class(config: Any) -> Any:
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    return next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _load_without_experts(folder: Path, checkpoint: Checkpoint, target_bits: int | None, **options: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    in_blocks = {name for layer in checkpoint.moe_layers for name in checkpoint.tensor_names(layer)}
+    with contextlib.ExitStack() as files:
+        slices = _open_tensors(folder, files)
+        stacked = {key for key in in_blocks & slices.keys() if len(slices[key].get_shape()) > 2}
+        routed = stacked | {key for key in slices if ".experts." in key}
+        layer_bytes = _bytes_of(slices[key] for key in routed & in_blocks) // max(len(checkpoint.moe_layers), 1)
+        if target_bits:  # one more bit a weight covers any format's scales
+            layer_bytes = (
+                layer_bytes * (target_bits + 1) // code_bits(checkpoint.rules(checkpoint.moe_layers[0]).experts)
+            )
+        rest = _widen_linear_layers({key: part for key, part in slices.items() if key not in routed}, checkpoint)
+        return _model_class(config).from_pretrained(
+            None, config=config, state_dict=rest, quantization_config=packed.PackedConfig(layer_bytes), **options
+        )
+
+
+def _load_experts(model: Any, name: str, checkpoint: Checkpoint, target: ExpertsOptions | None) -> None:
+    device = model.get_submodule(name).room.device
+    layer = packed.layer_of(name)
+    if layer is None or device.type not in ("cpu", "cuda"):
+        raise abi.UnsupportedError(f"{name} must be in a decoder layer, on a GPU or the CPU; offloading is unsupported")
+    model.get_submodule(name).room = None
+    experts = checkpoint.load_block(layer).experts.to(device)
+    if target is not None and target.format != experts.options.format:
+        experts = experts.quantized(target.format, target.group_size)
+    packed.install(model, name, experts)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], *, format: str | None = None, group_size: int = 0, **options: Any
+) -> Any:
+    """Loads and accelerates a model from a folder or the Hub, with its routed experts as the checkpoint packs them.
+
+    With `format`, each layer's experts are quantised to it as they load. Other keywords, such as `device_map`, go to
+    transformers. What `accelerate` reported is kept in `model.warpdecode_report`.
+    """
+    for keyword in ("distributed_config", "tp_plan", "quantization_config"):
+        if keyword in options:
+            raise abi.UnsupportedError(f"warpdecode.from_pretrained does not take {keyword}")
+    target = None if format is None else ExpertsOptions(format, group_size)
+    folder = _folder(name_or_path, {key: options.pop(key) for key in _HUB_KEYWORDS if key in options})
+    checkpoint = Checkpoint(folder)
+    options.setdefault("dtype", torch.bfloat16)
+    model = _load_without_experts(folder, checkpoint, code_bits(target) if target else None, **options)
+    for name in packed.experts_modules(model):
+        _load_experts(model, name, checkpoint, target)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    model.warpdecode_report = accelerate(model)
+    return model

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+
+from warpdecode import abi
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def library_calls(monkeypatch):
+    """Each forward call that reaches the C library, as ("block" or "experts", tokens)."""
+    calls, forward = [], abi.lib.wd_block_forward
+
+    def record(context, block, batch):
+        if batch.tokens:
+            calls.append(("block" if block.router else "experts", batch.tokens))
+        return forward(context, block, batch)
+
+    monkeypatch.setattr(abi.lib, "wd_block_forward", record)
+    return calls

@@ -1,0 +1,210 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from layers import row_errors
+from tiny_models import FAMILIES, TOLERANCE, WHOLE_BLOCKS, assert_same_logits, generated_logits, tiny_model
+
+import warpdecode as wd
+from warpdecode.options import max_tokens
+
+
+def kinds(calls):
+    found = {kind for kind, _ in calls}
+    calls.clear()
+    return found
+
+
+def tokens(count, device="cpu"):
+    return torch.randint(3, 96, (1, count), generator=torch.Generator().manual_seed(2)).to(device)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate_matches_with_the_hook_and_with_whole_blocks(device, family, library_calls):
+    model = tiny_model(family, device)
+    expected = generated_logits(model)
+    weights = copy.deepcopy(model.state_dict())
+
+    if family != "llama4":  # transformers gives it no hook
+        model.set_experts_implementation("warpdecode")
+        assert_same_logits(generated_logits(model), expected)
+        assert kinds(library_calls) == {"experts"}
+
+    report, replaced = wd.accelerate(model), "block" if family in WHOLE_BLOCKS else "experts"
+    assert {entry.replaced for entry in report.entries} == {replaced}, report
+    library_calls.clear()
+    assert_same_logits(generated_logits(model), expected)
+    assert kinds(library_calls) == {replaced}
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+    for name, tensor in model.named_parameters():  # the comparison would notice wrong experts
+        if name.endswith(".experts.down_proj"):
+            tensor.data.mul_(-1)
+    assert row_errors(generated_logits(model), expected).median() > 5 * TOLERANCE
+
+
+def test_the_hook_is_a_loading_option_and_keeps_the_weights_in_place(device, tmp_path, library_calls):
+    tiny_model("qwen3").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="warpdecode", device_map=device
+    )
+    addresses = [tensor.data_ptr() for tensor in model.parameters()]
+    generated_logits(model)
+    assert kinds(library_calls) == {"experts"}
+    wd.accelerate(model)
+    assert addresses == [tensor.data_ptr() for tensor in model.parameters()]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt-oss"])
+def test_prefill_is_the_hosts_own(device, family, library_calls):
+    model, prompt = tiny_model(family, device), tokens(max_tokens() + 1, device)
+    with torch.no_grad():
+        expected = model(prompt).logits
+        wd.accelerate(model)
+        library_calls.clear()
+        assert_same_logits(model(prompt).logits, expected)
+    assert not library_calls
+
+
+def test_training_gets_the_hosts_gradients():
+    stock, model = tiny_model("qwen2"), tiny_model("qwen2")
+    wd.accelerate(model)
+    for each in (stock, model):
+        each(tokens(4), labels=tokens(4)).loss.backward()
+    assert model.model.layers[0].mlp.experts.down_proj.grad.any()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("gpt-oss", "mxfp4")])
+def test_router_logits_are_still_recorded(family, format):
+    model = tiny_model(family)
+    wd.accelerate(model, format)
+    with torch.no_grad():
+        recorded = model(tokens(3), output_router_logits=True).router_logits
+    assert [logits.shape for logits in recorded] == [(3, 8)] * 2
+
+
+def test_a_module_swapped_in_later_is_not_bypassed():
+    class Adapter(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    stock, model = tiny_model("qwen2"), tiny_model("qwen2")
+    wd.accelerate(model)
+    for each in (stock, model):
+        each.model.layers[0].mlp.shared_expert.down_proj.__class__ = Adapter
+    assert_same_logits(generated_logits(model), generated_logits(stock))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [*(("qwen3", name) for name in wd.format_names()), ("llama4", "fp8"), ("gemma4", "nvfp4")]
+)
+def test_quantising_matches_the_host_on_the_same_rounded_weights(device, family, format):
+    stock, model = tiny_model(family, device), tiny_model(family, device)
+    report = wd.accelerate(model, format, group_size=32)
+    assert {entry.format for entry in report.entries} == {format}
+    for name, experts in model.named_modules():
+        if isinstance(experts, wd.Experts):
+            gate, up, down = (wd.dequantize(part, format, 32) for part in (experts.gate, experts.up, experts.down))
+            turn = torch.Tensor.clone if family != "llama4" else lambda tensor: tensor.mT.contiguous()
+            stock.get_submodule(name).gate_up_proj.data = turn(torch.cat([gate, up], 1))
+            stock.get_submodule(name).down_proj.data = turn(down)
+    assert not any(".experts." in name for name, _ in model.named_parameters())
+    assert_same_logits(generated_logits(model), generated_logits(stock))
+    with torch.no_grad():
+        prompt = tokens(max_tokens(packed=True) + 1, device)
+        assert_same_logits(model(prompt).logits, stock(prompt).logits)
+
+
+def test_a_quantised_model_refuses_to_be_saved(tmp_path):
+    model = tiny_model("qwen3")
+    wd.accelerate(model, "fp8")
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path)
+
+
+def test_an_accelerated_model_saves_and_copies_as_before(tmp_path):
+    model = tiny_model("gpt-oss")
+    expected = generated_logits(model)
+    wd.accelerate(model)
+    assert_same_logits(generated_logits(copy.deepcopy(model)), expected)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(generated_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ({"hidden_act": "relu"}, "lacks this activation"),
+        ({"hidden_act": "gelu"}, "lacks this activation"),
+        ({"dtype": torch.float32}, "not BF16"),
+        ({"dtype": torch.float32, "moe_intermediate_size": 36}, "multiples of 8"),
+    ],
+)
+def test_what_the_library_cannot_do_is_left_with_the_reason(overrides, reason, library_calls):
+    model = tiny_model("qwen3", **overrides)
+    expected = generated_logits(model)
+    report = str(wd.accelerate(model))
+    assert report.startswith("warpdecode left 2 blocks, model.layers.0.mlp to model.layers.1.mlp")
+    assert reason in report
+    model.set_experts_implementation("warpdecode")
+    with pytest.warns(UserWarning, match=reason):
+        assert torch.equal(generated_logits(model), expected)
+    assert not library_calls
+
+
+def test_a_block_that_departs_from_its_family_keeps_its_router():
+    model = tiny_model("qwen3")
+    for layer in model.model.layers:
+        layer.mlp.gate.norm_topk_prob = False
+    expected = generated_logits(model)
+    assert "gives another answer" in str(wd.accelerate(model))
+    assert_same_logits(generated_logits(model), expected)
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), None])
+def test_the_hook_reads_the_hosts_fp8_experts(device, block_size):
+    from layers import H, assert_close, random_batch, random_matrices, reference_experts
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+
+    config = transformers.Qwen3MoeConfig(hidden_size=H, moe_intermediate_size=128, num_experts=8)
+    host = FP8Experts(config, block_size).to(device)
+    matrices = [random_matrices(*shape, device) for shape in ((128, H), (128, H), (H, 128))]
+    ours = wd.Experts(*matrices).quantized("fp8" if block_size else "fp8-tensor")
+    for name, parts in (("gate_up_proj", (ours.gate, ours.up)), ("down_proj", (ours.down,))):
+        getattr(host, name).data.view(torch.uint8).copy_(torch.cat([part.weights for part in parts], 1))
+        getattr(host, f"{name}_scale_inv").data.copy_(torch.cat([part.scales for part in parts], 1))
+    batch = random_batch(3, device)
+    with torch.no_grad():
+        assert_close(ALL_FP8_EXPERTS_FUNCTIONS["warpdecode"](host, *batch), reference_experts(ours, *batch))
+
+
+@pytest.mark.parametrize(
+    ("family", "how"), [("qwen3", "hook"), ("deepseek-v4", "hook"), ("qwen2", None), ("gpt-oss", "mxfp4")]
+)
+def test_blocks_compile_whole_on_their_first_call(device, family, how, library_calls):
+    torch.compiler.reset()
+    model = tiny_model(family, device)
+    model.set_experts_implementation("warpdecode") if how == "hook" else wd.accelerate(model, how)
+    block, x = model.model.layers[1].mlp, torch.randn(3, 1, 64).to(device, torch.bfloat16)
+    library_calls.clear()
+    with torch.no_grad():
+        compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")(x)
+        assert kinds(library_calls) == {"experts" if how == "hook" else "block"}
+        torch.testing.assert_close(compiled, block(x))
+
+
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_generate_compiles_with_a_static_cache(device, format):
+    torch.compiler.reset()
+    model = tiny_model("qwen3", device, num_hidden_layers=1)
+    wd.accelerate(model, format)
+    # On a GPU this is inductor with CUDA graphs, as users get it.
+    options = {} if device == "cuda" else {"backend": "aot_eager", "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **options)
+    config._compile_all_devices = True
+    compiled = generated_logits(model, cache_implementation="static", compile_config=config)
+    assert hasattr(model, "_compiled_call")
+    assert_same_logits(compiled, generated_logits(model))
