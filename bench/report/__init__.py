@@ -1,0 +1,1 @@
+"""Turns saved benchmark results into the tables and plots of the docs."""

@@ -1,0 +1,47 @@
+"""Writes README.md and a plot for each JSON report in a folder: python -m report FOLDER"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from .plot import plot
+from .results import load
+from .table import escaped, tables
+
+_INTRODUCTION = """# Benchmark results
+
+`make bench-report` writes this page; [Benchmarks](../benchmarks.md) gives the method. Times are microseconds a layer.
+A peer's time is followed by its ratio to ours, in bold where the peer is faster."""
+
+
+def _section(path: Path, report: dict[str, Any]) -> str:
+    versions = [f"{name} {report[name]}" for name in ("warpdecode", "vllm", "triton", "torch") if name in report]
+    scope = "the whole block, with its router" if report.get("block") else "the experts, with routing supplied"
+    setting = escaped(f"{report.get('device')}; {', '.join(versions)}. Timed: {scope}.")
+    links = f"[Raw JSON]({quote(path.name)}).\n\n![Time against tokens]({quote(path.stem)}.svg)"
+    return f"## {escaped(path.stem)}\n\n{setting} {links}\n\n{tables(report['rows'])}"
+
+
+def render(folder: Path) -> None:
+    reports = {path: load(path) for path in sorted(folder.glob("*.json"))}
+    if not reports:
+        raise ValueError(f"{folder} holds no JSON reports")
+    files = {path.with_suffix(".svg"): plot(report["rows"]) for path, report in reports.items()}
+    sections = [_section(path, report) for path, report in reports.items()]
+    files[folder / "README.md"] = "\n\n".join([_INTRODUCTION, *sections]) + "\n"
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m report", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    try:
+        render(parser.parse_args().folder)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The rows of `warpdecode bench --json` and of the peer benchmark."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+Row = dict[str, Any]
+Key = TypeVar("Key", bound=Hashable)
+
+_NEEDED = ("model", "format", "routing", "tokens", "kernel")
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Raises ValueError or OSError."""
+    try:
+        report = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(report, dict) or report.get("version") != 1 or not report.get("rows"):
+        raise ValueError(f"{path} is not a version 1 benchmark report with rows")
+    for row in report["rows"]:
+        if missing := [name for name in _NEEDED if name not in row]:
+            raise ValueError(f"{path} has a row without {missing[0]!r}")
+    return report
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+    groups: dict[Key, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def is_ours(row: Row) -> bool:
+    return row["kernel"] in ("auto", "scalar", "tile") or str(row["kernel"]).startswith("warpdecode")
+
+
+def series_of(row: Row) -> str:
+    """A peer's tuning changes from row to row and is a result; the library's is part of what was asked for."""
+    name = "warpdecode" if row["kernel"] == "auto" else str(row["kernel"])
+    return f"{name} {row['tuning']}" if is_ours(row) and row.get("tuning") else name
+
+
+def layer_of(row: Row) -> str:
+    return f"{row['model']}, {row['format']}"
+
+
+def is_valid(row: Row) -> bool:
+    return "microseconds" in row and bool(row.get("passed", True))

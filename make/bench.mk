@@ -1,0 +1,48 @@
+RESULTS ?= docs/results
+INTERPRETER := $(DEPS)/triton-interpreter
+BENCH := $(BUILD)/warpdecode bench
+COMMA := ,
+TARGET_MODELS := qwen3-next dsv3-tp8 mixtral
+OTHER_MODELS := gpt-oss-20b nemotron-nano gemma4-26b qwen3-30b-tp4 qwen3-235b-tp8 glm-4.5-air-tp4 kimi-k2.5-tp8
+BENCH_PYTHON = WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python:bench$(1) $(PYTHON)
+
+# $(call save_bench,NAME,ARGUMENTS). A run that fails leaves the earlier results in place.
+save_bench = $(BENCH) $(2) --device cuda --json > $(BUILD)/$(1).json && mv $(BUILD)/$(1).json $(RESULTS)/
+
+.PHONY: bench-report bench-measure bench-peers bench-render peer-deps test-bench test-peers
+
+bench-report: bench-measure bench-peers bench-render ## Measure on the GPU, and write the docs' JSON, tables and plots
+
+bench-measure: all
+	mkdir -p $(RESULTS)
+	$(call save_bench,formats,qwen3-30b --format all --routing both)
+	$(call save_bench,models,$(TARGET_MODELS) --format bf16$(COMMA)fp8 --routing both)
+	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
+	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
+	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
+
+bench-peers: all peer-deps ## Time the library against vLLM's kernels and transformers'
+	mkdir -p $(RESULTS)
+	$(BENCH_PYTHON) -m peers --format bf16,fp8,mxfp4 --peers vllm,triton_kernels,transformers \
+	  --tokens 1,2,4,8,16,32,64,128,256,512 --json $(BUILD)/peers.json
+	mv $(BUILD)/peers.json $(RESULTS)/
+
+bench-render: ## Redraw the docs' tables and plots from the saved JSON
+	PYTHONPATH=bench $(if $(wildcard $(PYTHON)),$(PYTHON),python3) -m report $(RESULTS)
+
+peer-deps: python-deps
+	$(BENCH_PYTHON) -m peers.fetch
+
+test: test-bench
+
+test-bench: all python-deps
+	$(BENCH_PYTHON) -m pytest -q tests/bench
+
+# Triton 3.6's interpreter does not run on numpy 2.4.
+$(INTERPRETER):
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $@.partial triton==3.6.0 'numpy<2.4'
+	mv $@.partial $@
+
+test-peers: all peer-deps $(INTERPRETER) ## Check the peer benchmark's launches without a GPU
+	TRITON_INTERPRET=1 $(call BENCH_PYTHON,:$(INTERPRETER)) -m pytest -q tests/bench
+	$(call BENCH_PYTHON,:$(INTERPRETER)) -m peers --compile-only --arch 90 --format bf16,fp8,mxfp4 --tokens 1

@@ -1,0 +1,130 @@
+"""The peer benchmark's reference and launches, on the CPU. Triton's kernels run in its interpreter."""
+
+import dataclasses
+import math
+import os
+import zipfile
+
+import pytest
+import torch
+
+from peers import fetch, library
+from peers.problem import Layer, Layers, Shape, Workload
+
+SHAPE = Shape(hidden=256, intermediate=128, experts=8, top_k=2)
+CPU = torch.device("cpu")
+
+
+def error_of(call, workload):
+    return workload.errors([call(index) for index in range(workload.calls)])[0]
+
+
+def needs_vllm():
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("`make test-peers` runs this")
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
+def test_the_library_matches_the_reference(format):
+    workload = Workload(Layers(SHAPE, format, CPU, cache_bytes=50_000), 3, "skewed")
+    for entry in library.entries(workload):
+        assert 2e-3 < error_of(entry.call, workload) < 3e-3
+
+
+def test_transformers_matches_the_reference():
+    from peers import transformers_peer
+
+    workload = Workload(Layers(SHAPE, "bf16", CPU), 3, "uniform", least_calls=2)
+    assert error_of(next(transformers_peer.entries(workload)).call, workload) < 6e-3
+
+
+def test_an_unwritten_output_is_an_error_even_where_it_is_not_sampled():
+    workload = Workload(Layers(SHAPE, "bf16", CPU), 4, "uniform", least_calls=2)
+    right = workload.reference.bfloat16()
+    assert workload.errors([right, right])[0] < 2e-3
+    assert math.isnan(workload.errors([right, torch.full_like(right, torch.nan)])[0])
+
+
+def test_copies_are_enough_to_be_cold_and_calls_take_whole_rounds():
+    layers = Layers(SHAPE, "fp8", CPU, cache_bytes=200_000)
+    workload = Workload(layers, 1, "skewed")
+    assert workload.distinct_bytes() == 2 * (3 * 256 * 128 + 6 * 4)
+    assert (len(layers.copies) - 1) * workload.distinct_bytes() >= 4 * 200_000
+    assert len({layer.down.weights.data_ptr() for layer in layers.copies}) == len(layers.copies)
+    assert workload.calls >= 16
+    assert workload.calls % len(layers.copies) == 0
+
+
+def test_only_the_needed_files_leave_the_wheel(tmp_path):
+    with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
+        for name in ("model_executor/layers/fused_moe/fused_moe.py", "third_party/triton_kernels/a.py", "other.py"):
+            wheel.writestr(f"vllm/{name}", name)
+    fetch.extract(tmp_path / "vllm.whl", tmp_path / "out")
+    found = sorted(str(path.relative_to(tmp_path / "out")) for path in tmp_path.rglob("*.py"))
+    assert found == ["fused_moe.py", "triton_kernels/a.py"]
+
+
+def in_float16(workload):
+    """The interpreter has no BF16."""
+    workload.x = [x.half() for x in workload.x]
+    if workload.layers.format == "bf16":
+        projections = vars(workload.layers.copies[0]).values()
+        workload.layers.copies = [Layer(*(dataclasses.replace(p, weights=p.weights.half()) for p in projections))]
+    return workload
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    needs_vllm()
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    # Its own rounding to FP8 loses the carry into the exponent.
+    def round_to_nearest(values, source, target, mode):
+        if target != tl.float8e4nv:
+            return convert(values, source, target, mode)
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", round_to_nearest)
+
+
+@pytest.mark.filterwarnings("ignore:Conversion of an array")
+@pytest.mark.parametrize(("format", "limit"), [("bf16", 1e-3), ("fp8", 0.06)])
+@pytest.mark.parametrize(("tokens", "unsorted"), [(1, True), (1, False), (20, False)])
+def test_vllm_matches_the_reference(interpreter, format, limit, tokens, unsorted):
+    from peers.vllm_peer import Pipeline, Tile
+
+    workload = in_float16(Workload(Layers(SHAPE, format, CPU), tokens, "skewed", least_calls=2))
+    pipeline = Pipeline(workload)
+    first, second = Tile(8, 64, 128, 4, 4, unsorted=unsorted), Tile(16, 128, 128, 4, 3, unsorted=unsorted)
+    assert error_of(lambda index: pipeline.run(first, second, index), workload) < limit
+
+
+def test_the_sweep_holds_vllms_own_tiles_and_its_small_batch_path():
+    needs_vllm()
+    from peers.problem import SHAPES
+    from peers.vllm_peer import Tile, variants
+
+    one, many = (variants(SHAPES["qwen3-30b"], "fp8", tokens) for tokens in (1, 64))
+    assert one[0] == Tile(16, 64, 128, 4, 4)
+    assert Tile(16, 64, 128, 4, 4, unsorted=True) in one
+    assert many[0] == Tile(16, 128, 128, 4, 3, group=32)
+    assert not any(tile.unsorted for tile in many)
+
+
+def test_routing_tables_equal_those_of_triton_kernels():
+    needs_vllm()
+    from peers.triton_kernels_peer import _module, routing_of
+
+    logits = torch.randn(5, 8, generator=torch.Generator().manual_seed(0))
+    chosen, ids = logits.topk(2)
+    with pytest.MonkeyPatch.context() as patch:  # the CPU's histc takes no integers
+        patch.setattr(torch, "histc", lambda values, bins, max: values.bincount(minlength=bins))
+        theirs = _module("routing").routing_torch(logits, 2, expt_indx=ids)
+    ours = routing_of(ids.int(), chosen.softmax(1), 8)
+    for mine, expected in zip(ours[1:], theirs[1:], strict=True):
+        torch.testing.assert_close(vars(mine), vars(expected))
+    torch.testing.assert_close(ours[0].gate_scal, theirs[0].gate_scal)
+    torch.testing.assert_close(vars(ours[0].expt_data), vars(theirs[0].expt_data))
