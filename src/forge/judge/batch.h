@@ -11,9 +11,12 @@
 namespace wd::forge {
 
 // Compiles, and adds the job unless that fails. `id` is made of letters, digits, '.', '_' and '-'; adding one again
-// replaces it. A torch extension must match the judging host's torch, so it is left to be built there.
+// replaces it. A library that does not fit the judging host's torch or processor is built again there.
 Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& problem, const Solution& solution,
                    const Target& target, const CompileOptions& options = {});
+
+// An id that differs for each problem and solution, and shows their names.
+std::string job_name(const Problem& problem, const Solution& solution);
 
 // Judges every job that has no verdict yet, on the device that it was built for (`options.device` is ignored).
 void judge_batch(const fs::path& batch, const JudgeOptions& options,

@@ -3,6 +3,7 @@
 
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "forge/judge/device.h"
 #include "forge/problem/solution.h"
@@ -23,9 +24,17 @@ struct Build {
   std::string log;   // the compiler's words
   fs::path library;  // empty for Python, which is only checked for syntax
   bool cached = false;
+  bool deferred = false;  // a CUDA torch extension, where torch lacks CUDA: ok, but it must be built where it runs
 };
 
 // A candidate's fault gives !ok. A missing compiler or a stop request throws wd::Error.
 Build compile(const Solution& solution, const Target& target, const CompileOptions& options = {});
+
+// Side by side, one on each core.
+std::vector<Build> compile_all(const std::vector<Solution>& solutions, const Target& target,
+                               const CompileOptions& options = {});
+
+// A library that another host built can be loaded here only if this is the same on both.
+std::string abi_of(const Solution& solution, const Target& target);
 
 }  // namespace wd::forge

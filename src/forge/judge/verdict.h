@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,10 +40,21 @@ struct Performance {
   double sol_score = 0;
   double speedup = 0;  // over the baseline
   double spread = 0;   // the calls' interquartile range over their median
+  double wall_ms = 0;  // the fastest call by the judge's own clock, messages included
   int calls = 0;
   std::string baseline;  // "eager", "compiled" or the name of the problem's own
   std::string timer;     // "cupti", "host" or "wall"
   std::vector<std::string> kernels;
+};
+
+// Ends the judging of one workload.
+class Refusal : public std::runtime_error {
+ public:
+  Refusal(Status status, const std::string& why) : std::runtime_error(why), status_(status) {}
+  [[nodiscard]] Status status() const { return status_; }
+
+ private:
+  Status status_;
 };
 
 // One workload's result: a SOL-ExecBench trace.
@@ -51,6 +63,7 @@ struct Trace {
   std::string solution;
   std::string workload_uuid;
   std::string workload_json;
+  std::string axes;  // "M=6 N=128"
   Status status = Status::kRuntimeError;
   std::string log;  // why, in words that a worker can act on
   std::optional<Correctness> correctness;
@@ -59,6 +72,7 @@ struct Trace {
   std::map<std::string, std::string> libs;
   std::string sandbox;  // "bubblewrap" or "seccomp"
   int clock_mhz = 0;    // of the GPU, after the last call
+  double seconds = 0;   // that judging this workload took
   std::string timestamp;
 };
 

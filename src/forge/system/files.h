@@ -4,7 +4,8 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
-#include <utility>
+
+#include "forge/system/descriptor.h"
 
 namespace wd::forge {
 
@@ -21,6 +22,9 @@ std::string read_text(const fs::path& path);
 // Creates the parent folders, and writes by rename: a reader sees the whole file or none of it.
 void write_file(const fs::path& path, std::string_view content);
 
+// Whether this is a relative path with no "..", which cannot lead out of a folder that holds no links.
+bool stays_inside(const fs::path& path);
+
 // 64 hex digits.
 std::string sha256(std::string_view bytes);
 
@@ -35,23 +39,6 @@ class TempDir {
 
  private:
   fs::path path_;
-};
-
-// Owns a file descriptor.
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int fd) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor();
-  [[nodiscard]] int get() const { return fd_; }
-
- private:
-  int fd_ = -1;
 };
 
 }  // namespace wd::forge

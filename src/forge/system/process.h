@@ -17,6 +17,7 @@ using Environment = std::map<std::string, std::string>;
 
 // All of this process's variables, secrets included.
 Environment current_environment();
+std::string variable(const std::string& name);  // empty if it is not set
 
 // The executable that a shell would run for this name.
 std::optional<fs::path> find_program(const std::string& name);
@@ -67,7 +68,10 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  void signal_group(int signal) const;
+  // Stops the whole group, and returns once it has stopped.
+  void freeze();
+  void thaw();
+
   // Both return once nothing in the group is left running. kill() first waits up to `grace_seconds` for an exit.
   const ProcessResult& wait();
   const ProcessResult& kill(double grace_seconds = 0);

@@ -1,0 +1,137 @@
+#include "forge/judge/batch.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "forge/judge/recipe.h"
+#include "forge/problem/json.h"
+
+namespace wd::forge {
+namespace {
+
+bool is_id_character(unsigned char c) { return std::isalnum(c) != 0 || c == '.' || c == '_' || c == '-'; }
+
+bool is_id(const std::string& id) {
+  return !id.empty() && id.size() <= 200 && id[0] != '.' && std::ranges::all_of(id, is_id_character);
+}
+
+fs::path verdict_file(const fs::path& batch, const std::string& id) { return batch / "verdicts" / (id + ".jsonl"); }
+
+struct Job {
+  std::string id;
+  fs::path problem;
+  Solution solution;
+  Device device = Device::kCpu;
+  std::string abi;  // of its library
+};
+
+Job read_job(const fs::path& batch, const std::string& id) {
+  const fs::path folder = batch / "jobs" / id;
+  const Field job = Field::parse(read_text(folder / "job.json"), folder / "job.json");
+  if (job["version"].count() != 1) job["version"].reject("only version 1 is known");
+  if (!is_id(job["problem"].text())) job["problem"].reject("not a folder's name");
+  return {id, batch / "problems" / job["problem"].text(),
+          parse_solution(read_text(folder / "solution.json"), folder / "solution.json"),
+          job["device"].text() == "cuda" ? Device::kCuda : Device::kCpu, job["abi"].text()};
+}
+
+std::vector<Job> open_jobs(const fs::path& batch) {
+  if (!fs::is_directory(batch / "jobs")) fail(ErrorKind::kBadFile, "{}: not a batch: it has no jobs/", batch.string());
+  std::vector<std::string> ids;
+  for (const auto& entry : fs::directory_iterator(batch / "jobs")) {
+    const std::string id = entry.path().filename();
+    if (fs::exists(entry.path() / "job.json") && !fs::exists(verdict_file(batch, id))) ids.push_back(id);
+  }
+  std::ranges::sort(ids);
+  std::vector<Job> jobs;
+  jobs.reserve(ids.size());
+  for (const std::string& id : ids) jobs.push_back(read_job(batch, id));
+  return jobs;
+}
+
+// The library that came with each job, or else one built here. All are built before anything is timed.
+std::vector<Build> builds_for(const fs::path& batch, const std::vector<Job>& jobs, const JudgeOptions& options) {
+  const Target& target = device_facts(options.device, options.gpu).target;
+  std::vector<Build> builds(jobs.size());
+  std::vector<Solution> unbuilt;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    const fs::path library = batch / "jobs" / jobs[i].id / kLibraryName;
+    builds[i].ok = fs::exists(library) && jobs[i].abi == abi_of(jobs[i].solution, target);
+    builds[i].library = library;
+    if (!builds[i].ok) unbuilt.push_back(jobs[i].solution);
+  }
+  CompileOptions compiling;
+  compiling.cache_dir = options.cache_dir;
+  compiling.stop = options.stop;
+  const std::vector<Build> fresh = compile_all(unbuilt, target, compiling);
+  auto next = fresh.begin();
+  for (Build& build : builds) {
+    if (!build.ok) build = *next++;
+  }
+  return builds;
+}
+
+}  // namespace
+
+std::string job_name(const Problem& problem, const Solution& solution) {
+  std::string name = fmt::format("{:.60}-{:.60}-{:.8}", problem.definition.name, solution.name,
+                                 sha256(problem.digest + digest_of(solution)));
+  std::ranges::replace_if(name, [](char c) { return !is_id_character(c) || c == '.'; }, '_');
+  return name.substr(name.size() - std::min<std::size_t>(name.size(), 200));
+}
+
+Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& problem, const Solution& solution,
+                   const Target& target, const CompileOptions& options) {
+  require(is_id(id), "\"{}\" cannot name a job: use up to 200 letters, digits, '.', '_' and '-'", id);
+  require_data(problem);
+  Build build = compile(solution, target, options);
+  if (!build.ok) return build;
+  const std::string problem_name = problem.digest.substr(0, 16);
+  if (const fs::path copy = batch / "problems" / problem_name; !fs::exists(copy)) {
+    const TempDir staging(batch / "problems");
+    copy_problem(problem, staging.path() / problem_name);
+    std::error_code copied_meanwhile;
+    fs::rename(staging.path() / problem_name, copy, copied_meanwhile);
+  }
+  const fs::path folder = batch / "jobs" / id;
+  fs::remove_all(folder);
+  fs::remove(verdict_file(batch, id));
+  write_file(folder / "solution.json", to_json(solution));
+  if (!build.library.empty()) fs::copy_file(build.library, folder / kLibraryName);
+  // Last, since it marks the job as whole.
+  write_file(folder / "job.json",
+             fmt::format("{{\"version\": 1, \"problem\": \"{}\", \"device\": \"{}\", \"abi\": \"{}\"}}\n", problem_name,
+                         target.device == Device::kCuda ? "cuda" : "cpu", abi_of(solution, target)));
+  return build;
+}
+
+void judge_batch(const fs::path& batch, const JudgeOptions& options,
+                 const std::function<void(const std::string& id, const Verdict&)>& on_verdict) {
+  const std::vector<Job> all = open_jobs(batch);
+  for (const Device device : {Device::kCpu, Device::kCuda}) {
+    std::vector<Job> jobs = all;
+    std::erase_if(jobs, [&](const Job& job) { return job.device != device; });
+    if (jobs.empty()) continue;
+    JudgeOptions on_device = options;
+    on_device.device = device;
+    Judge judge(on_device);
+    const std::vector<Build> builds = builds_for(batch, jobs, on_device);
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
+      const Verdict verdict = judge.judge(load_problem(jobs[i].problem), jobs[i].solution, builds[i]);
+      write_file(verdict_file(batch, jobs[i].id), to_jsonl(verdict));
+      if (on_verdict) on_verdict(jobs[i].id, verdict);
+    }
+  }
+}
+
+std::map<std::string, Verdict> read_batch_verdicts(const fs::path& batch) {
+  std::map<std::string, Verdict> verdicts;
+  if (!fs::is_directory(batch / "verdicts")) return verdicts;
+  for (const auto& entry : fs::directory_iterator(batch / "verdicts")) {
+    if (entry.path().extension() != ".jsonl") continue;
+    verdicts[entry.path().stem()] = parse_verdict(read_text(entry.path()), entry.path());
+  }
+  return verdicts;
+}
+
+}  // namespace wd::forge

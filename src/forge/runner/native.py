@@ -1,0 +1,116 @@
+"""The runner library (runner.h and warpforge.h), and tensors over its memory."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+# In the order of wf_dtype.
+DTYPE_NAMES = (
+    *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1", "float4_e2m1fn_x2"),
+    *("int64", "int32", "int16", "int8", "bool", "uint8"),
+)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+        ("scalar", ctypes.c_double),
+        ("elements", ctypes.c_int64),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * 12),
+    )
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("inputs", ctypes.POINTER(Tensor)),
+        ("outputs", ctypes.POINTER(Tensor)),
+        ("input_count", ctypes.c_int32),
+        ("output_count", ctypes.c_int32),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+PrepareFunction = ctypes.CFUNCTYPE(None, ctypes.POINTER(Call))
+TimedFunction = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p))
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1" else name)
+    return dtype
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_outputs(returned: Any, names: Sequence[str]) -> list[Any]:
+    """What a function returned, in the order of the definition's outputs."""
+    if isinstance(returned, dict):
+        return [returned[name] for name in names if name in returned]
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+class Runner:
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self.library = library = ctypes.CDLL(str(Path(__file__).with_name("libwarpforge_runner.so")))
+        library.wf_error.restype = ctypes.c_char_p
+        library.wf_create_arena.argtypes = (ctypes.c_size_t, ctypes.POINTER(ctypes.c_int))
+        library.wf_create_arena.restype = ctypes.c_void_p
+        library.wf_evict.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+        library.wf_time.restype = ctypes.c_double
+        self.check(library.wf_open(device == "cuda") == 0)
+        if device == "cuda":
+            torch.cuda.init()
+
+    def check(self, succeeded: bool) -> None:
+        if not succeeded:
+            raise RuntimeError(self.library.wf_error().decode(errors="replace"))
+
+    def tensor_at(self, address: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        if self.device.type == "cuda":
+            interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+            raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+        else:
+            raw = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+        return raw.view(dtype).view(tuple(shape))
+
+    def create_arena(self, size: int) -> tuple[torch.Tensor, int]:
+        """Its bytes, and a descriptor through which another process can map them. The last arena becomes invalid."""
+        fd = ctypes.c_int(-1)
+        address = self.library.wf_create_arena(size, ctypes.byref(fd))
+        self.check(address is not None)
+        return self.tensor_at(address, torch.uint8, [size]), fd.value
+
+    def evict(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.library.wf_evict(storage.data_ptr(), storage.nbytes())
+
+    def time(self, function: Callable[[], Any]) -> tuple[Any, float]:
+        """The function's result and seconds, by the timer that times candidates."""
+        results: list[Any] = []
+
+        def timed(_: object) -> None:
+            try:
+                results.append(function())
+            except Exception as error:  # ctypes would swallow it
+                results.append(error)
+
+        seconds = self.library.wf_time(TimedFunction(timed))
+        result = results.pop() if results else None
+        if isinstance(result, Exception):
+            raise result
+        self.check(seconds >= 0)
+        return result, seconds

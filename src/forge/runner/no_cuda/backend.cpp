@@ -1,0 +1,13 @@
+#include "forge/runner/backend.h"
+
+#include <stdexcept>
+
+namespace wd::forge {
+
+constexpr const char* kNoCuda = "this warpforge was built without the CUDA toolkit";
+
+std::unique_ptr<Backend> make_cuda_backend() { throw std::runtime_error(kNoCuda); }
+std::string describe_gpu() { throw std::runtime_error(kNoCuda); }
+int gpu_clock_mhz() { return 0; }
+
+}  // namespace wd::forge

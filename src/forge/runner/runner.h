@@ -1,0 +1,31 @@
+// The library that every runner process loads. native.py declares the same functions for Python.
+// One that fails returns -1 or NULL, and wf_error says why.
+#pragma once
+
+#include <cstddef>
+
+#include "forge/runner/warpforge.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Called before the inputs exist. `call` stays valid until the next time.
+using wf_prepare_function = void (*)(const wf_call* call);
+// The timed call. `results` holds each output's address; a candidate that returns its outputs replaces them.
+using wf_timed_function = void (*)(const void** results);
+
+const char* wf_error();
+const char* wf_describe_gpu();
+int wf_open(int cuda);
+
+// For a candidate's process. wf_serve answers the judge until it hangs up; the two functions fail by wf_report.
+int wf_serve(wf_prepare_function prepare, wf_timed_function run);
+void wf_report(int outcome, const char* text);
+
+// For the reference's process.
+void* wf_create_arena(std::size_t bytes, int* fd);
+void wf_evict(const void* data, std::size_t bytes);
+double wf_time(wf_timed_function run);
+int wf_clock_mhz();
+}
+#pragma GCC visibility pop

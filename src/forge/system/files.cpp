@@ -1,0 +1,134 @@
+#include "forge/system/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace wd::forge {
+namespace {
+
+[[noreturn]] void fail_with_errno(const fs::path& path) {
+  fail(ErrorKind::kBadFile, "{}: {}", path.string(), std::generic_category().message(errno));
+}
+
+void append_utf8(std::string& text, std::uint32_t point) {
+  if (point < 0x80) {
+    text += static_cast<char>(point);
+    return;
+  }
+  const int tail = 1 + static_cast<int>(point >= 0x800) + static_cast<int>(point >= 0x10000);
+  text += static_cast<char>((0xff80U >> tail) | (point >> (6 * tail)));
+  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80U | ((point >> (6 * i)) & 0x3fU));
+}
+
+// PowerShell and Notepad save this way.
+std::string from_utf16(std::string_view bytes, bool big_endian) {
+  const auto unit = [&](std::size_t at) -> std::uint32_t {
+    const auto first = static_cast<std::uint8_t>(bytes[at]);
+    const auto second = static_cast<std::uint8_t>(bytes[at + 1]);
+    return big_endian ? (first << 8) | second : (second << 8) | first;
+  };
+  std::string text;
+  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
+    std::uint32_t point = unit(at);
+    if ((point & 0xfc00U) == 0xd800U && at + 3 < bytes.size()) {
+      at += 2;
+      point = 0x10000 + ((point & 0x3ffU) << 10) + (unit(at) & 0x3ffU);
+    }
+    append_utf8(text, point);
+  }
+  return text;
+}
+
+// A candidate may have taken away the permissions that removal needs.
+void restore_permissions(const fs::path& folder) {
+  std::error_code ignored;
+  fs::permissions(folder, fs::perms::owner_all, ignored);
+  for (fs::recursive_directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
+    if (fs::is_directory(entry->symlink_status(ignored))) fs::permissions(*entry, fs::perms::owner_all, ignored);
+  }
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path, std::uint64_t max_bytes) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status = {};
+  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail_with_errno(path);
+  if (!S_ISREG(status.st_mode)) fail(ErrorKind::kBadFile, "{}: not a regular file", path.string());
+  if (static_cast<std::uint64_t>(status.st_size) > max_bytes) {
+    fail(ErrorKind::kBadFile, "{}: {} bytes is over the limit of {}", path.string(), status.st_size, max_bytes);
+  }
+  // Files under /proc report no size, so read to the end.
+  constexpr std::size_t kChunk = 16384;
+  std::string content;
+  content.reserve(status.st_size + kChunk);
+  while (content.size() <= max_bytes) {
+    const std::size_t size = content.size();
+    content.resize(size + kChunk);
+    const ssize_t count = read(file.get(), &content[size], kChunk);
+    if (count < 0) fail_with_errno(path);
+    content.resize(size + count);
+    if (count == 0) break;
+  }
+  return content;
+}
+
+std::string read_text(const fs::path& path) {
+  std::string text = read_file(path);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text[0] == '\xfe');
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::size_t kept = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] == '\n') continue;
+    text[kept++] = text[i] == '\r' ? '\n' : text[i];
+  }
+  text.resize(kept);
+  return text;
+}
+
+void write_file(const fs::path& path, std::string_view content) {
+  if (path.has_parent_path()) fs::create_directories(path.parent_path());
+  const fs::path partial = fmt::format("{}.{}.partial", path.string(), gettid());
+  const Descriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (file.get() < 0) fail_with_errno(path);
+  while (!content.empty()) {
+    const ssize_t count = write(file.get(), content.data(), content.size());
+    if (count < 0) break;
+    content.remove_prefix(count);
+  }
+  if (content.empty() && rename(partial.c_str(), path.c_str()) == 0) return;
+  const int cause = errno;
+  unlink(partial.c_str());
+  errno = cause;
+  fail_with_errno(path);
+}
+
+bool stays_inside(const fs::path& path) {
+  return !path.empty() && path.is_relative() && path.native().find('\0') == std::string::npos &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+TempDir::TempDir(const fs::path& parent) {
+  fs::create_directories(parent);
+  std::string pattern = fs::canonical(parent) / "warpforge-XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) fail_with_errno(parent);
+  path_ = pattern;
+}
+
+TempDir::~TempDir() {
+  std::error_code error;
+  fs::remove_all(path_, error);
+  if (!error) return;
+  restore_permissions(path_);
+  fs::remove_all(path_, error);
+}
+
+}  // namespace wd::forge

@@ -1,0 +1,114 @@
+#include "forge/system/sandbox.h"
+
+#include <sys/prctl.h>
+
+#include <csignal>
+
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+using Words = std::vector<std::string>;
+
+void add(Words& words, const Words& more) { words.insert(words.end(), more.begin(), more.end()); }
+
+void add_readable(Words& words, const fs::path& path) {
+  std::error_code missing;
+  const fs::path real = fs::canonical(path, missing);
+  if (missing || path.is_relative() || real == "/" || real == "/tmp") return;
+  const auto is_visible = [](const std::string& place) { return place == "/usr" || place.starts_with("/usr/"); };
+  for (const fs::path& place : {real, path.lexically_normal()}) {
+    if (!is_visible(place)) add(words, {"--ro-bind", real, place});
+  }
+}
+
+void add_system(Words& words) {
+  add(words, {"--ro-bind", "/usr", "/usr"});
+  for (const char* folder : {"/bin", "/sbin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache",
+                             "/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/passwd", "/etc/group"}) {
+    add(words, {"--ro-bind-try", folder, folder});
+  }
+  for (const std::string& folder : split(variable("LD_LIBRARY_PATH"), ':')) add_readable(words, folder);
+}
+
+void add_gpus(Words& words) {
+  for (const auto& entry : fs::directory_iterator("/dev")) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("nvidia") || name == "dxg") add(words, {"--dev-bind", entry.path(), entry.path()});
+  }
+}
+
+Words bubblewrap(const Sandbox& sandbox) {
+  Words words = {"bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc",
+                 "--dev", "/dev"};
+  const fs::path temporary = sandbox.scratch / "tmp";
+  add(words, {"--bind", temporary, "/tmp", "--bind", temporary, "/dev/shm"});
+  add_system(words);
+  for (const fs::path& path : sandbox.readable) add_readable(words, path);
+  if (sandbox.gpu) add_gpus(words);
+  add(words, {"--bind", sandbox.scratch, sandbox.scratch, "--remount-ro", "/dev", "--remount-ro", "/", "--"});
+  return words;
+}
+
+ProcessSpec confined(Words argv, const Sandbox& sandbox, bool use_bubblewrap) {
+  fs::create_directories(sandbox.scratch / "tmp");
+  ProcessSpec spec;
+  if (use_bubblewrap) spec.argv = bubblewrap(sandbox);
+  spec.argv.insert(spec.argv.end(), std::move_iterator(argv.begin()), std::move_iterator(argv.end()));
+  spec.directory = sandbox.scratch;
+  spec.environment = plain_environment(sandbox.scratch);
+  spec.environment["TMPDIR"] = sandbox.scratch / "tmp";
+  spec.max_output_bytes = std::uint64_t{16} << 20;
+  spec.max_file_bytes = std::uint64_t{1} << 30;
+  spec.max_processes = 128;
+  spec.kept_output_bytes = 8U << 10;
+  spec.merge_output = true;
+  spec.confine = true;
+  return spec;
+}
+
+bool bubblewrap_works() {
+  if (variable("WARPFORGE_SANDBOX") == "seccomp" || !find_program("bwrap")) return false;
+  const TempDir scratch;
+  ProcessSpec probe = confined({"/bin/true"}, {scratch.path(), {}, false}, true);
+  probe.timeout_seconds = 30;
+  return run_process(probe).ok();
+}
+
+}  // namespace
+
+const std::string& sandbox_kind() {
+  static const std::string kind = [] {
+    if (bubblewrap_works()) return "bubblewrap";
+    // With no namespace to hide it, this keeps our environment and memory from other processes of this user.
+    prctl(PR_SET_DUMPABLE, 0);
+    return "seccomp";
+  }();
+  return kind;
+}
+
+Environment plain_environment(const fs::path& home) {
+  Environment plain = {{"HOME", home}, {"LANG", "C.UTF-8"}, {"USER", "warpforge"}};
+  Environment all = current_environment();
+  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES",
+                           "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"}) {
+    if (all.contains(name)) plain[name] = all[name];
+  }
+  return plain;
+}
+
+ProcessSpec sandboxed(std::vector<std::string> argv, const Sandbox& sandbox) {
+  return confined(std::move(argv), sandbox, sandbox_kind() == "bubblewrap");
+}
+
+ProcessResult unwrap(ProcessResult result) {
+  constexpr int kSignalBase = 128;
+  if (result.ending == Ending::kExited && result.code > kSignalBase && result.code < kSignalBase + NSIG) {
+    result.ending = Ending::kSignalled;
+    result.code -= kSignalBase;
+  }
+  return result;
+}
+
+}  // namespace wd::forge
