@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # fetch-package.sh NAME: unpacks a library or program that the system lacks into .deps/apt/usr, from the system's own
 # packages, or else into .deps/conda, from conda-forge. WD_FETCH_FROM=apt or conda tries only that source.
+# shellcheck disable=SC2317 # the from_ functions are called by name
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # make-environment.sh NAME: brings the Python environment .deps/NAME up to date with scripts/requirements/NAME.txt.
 # shellcheck source=scripts/common.sh
+# shellcheck disable=SC2317 # the create_with_ functions are called by name
 source "$(dirname "$0")/common.sh"
 
 name=${1:-}

@@ -1,5 +1,8 @@
 // dots[input][row] = sum over steps of scale * (codes . input), in eight FP32 lanes that are added at the row's end.
 // A scale multiplies a partial sum, not a weight, so that the largest scales do not overflow on their own.
+//
+// A tile is cut into four quarters, and a group of rows is one from each. Memory is thus read as four long runs, which
+// the hardware fetches half as fast again as four neighbouring rows.
 #ifdef __x86_64__
 
 #include <algorithm>
@@ -29,6 +32,9 @@ const ByteTables& byte_tables() {
 namespace {
 
 constexpr int kInputGroup = 4;
+constexpr int kPrefetchBytes = 512;
+
+int quarter_of(const Tile& tile) { return (tile.rows.end - tile.rows.begin) / kRowGroup; }
 
 // The whole steps of a row, placed so that none lies astride two scale blocks.
 template <class Codec>
@@ -44,49 +50,51 @@ WD_AVX2_INLINE float sum_of_lanes(__m256 lanes) {
   return two[0] + two[1];
 }
 
-template <bool SplitSteps>
-WD_AVX2_INLINE __m256 add_step(__m256 sum, const Step& weights, const Step& x, const StepScales& scales) {
-  const __m256 first = _mm256_fmadd_ps(weights.part[1], x.part[1], weights.part[0] * x.part[0]);
-  const __m256 third = SplitSteps ? weights.part[2] * x.part[2] : _mm256_fmadd_ps(weights.part[2], x.part[2], first);
-  if (SplitSteps) sum = _mm256_fmadd_ps(first, scales.half[0], sum);
-  return _mm256_fmadd_ps(_mm256_fmadd_ps(weights.part[3], x.part[3], third), scales.half[1], sum);
-}
+#define WD_UNROLLED _Pragma("GCC unroll 4") for
 
-// Rows x Inputs dot products, in registers. While it works it fetches the codes that lie `ahead` bytes further on.
+// Rows x Inputs dot products, in registers.
 template <class Codec, int Rows, int Inputs>
-WD_AVX2 void multiply_block(const Tile& tile, const ByteTables& tables, int first_row, int first_input, int64_t ahead,
-                            Dots& dots) {
-  using Reader = RowReader<Codec>;
+WD_AVX2 void multiply_block(const Tile& tile, const ByteTables& tables, int first_row, int first_input, Dots& dots) {
+  constexpr int kPartsAScale = RowReader<Codec>::kSplitSteps ? kParts / 2 : kParts;
   const Matrix& matrix = tile.matrix;
   const Span columns = vector_columns<Codec>(matrix);
   const wd_dtype scale_dtype = scale_dtype_of<Codec>(matrix);
-  const uint16_t* const* inputs = &tile.inputs[first_input];
-  Reader readers[Rows];
+  const int quarter = quarter_of(tile);
+  RowReader<Codec> rows[Rows];
+  Widener<typename Codec::Element> weights[Rows];
+  Widener<Bf16Element> inputs[Inputs];
   __m256 sums[Rows][Inputs] = {};
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) readers[r].start(matrix, tile.expert, first_row + r);
+  WD_UNROLLED(int r = 0; r < Rows; ++r) rows[r].start(matrix, tile.expert, first_row + r * quarter);
 
   for (int64_t column = columns.begin; column < columns.end; column += kStep) {
     const int block = matrix.block_column(static_cast<int>(column));
-#pragma GCC unroll 4
-    for (int r = 0; r < Rows; ++r) {
-      __builtin_prefetch(readers[r].codes(column) + ahead);
-      const StepScales scales = readers[r].scales(tables, scale_dtype, block);
-      const Step weights = readers[r].widen(readers[r].codes(column), scales.zero_point);
-#pragma GCC unroll 4
-      for (int i = 0; i < Inputs; ++i) {
-        sums[r][i] =
-            add_step<Reader::kSplitSteps>(sums[r][i], weights, Widener<Bf16Element>::widen(inputs[i] + column), scales);
+    WD_UNROLLED(int i = 0; i < Inputs; ++i) inputs[i].load(tile.inputs[first_input + i] + column);
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      __builtin_prefetch(rows[r].codes(column) + kPrefetchBytes);
+      weights[r].load(rows[r].codes(column));
+    }
+    // Parts are the outer loop, so that neighbouring instructions do not wait for each other.
+    __m256 partial[Rows][Inputs];
+    WD_UNROLLED(int part = 0; part < kParts; ++part) {
+      WD_UNROLLED(int r = 0; r < Rows; ++r) {
+        const __m256 weight = weights[r].part(part, rows[r].zero_point(tables, block));
+        WD_UNROLLED(int i = 0; i < Inputs; ++i) {
+          const __m256 x = inputs[i].part(part);
+          partial[r][i] = part % kPartsAScale == 0 ? weight * x : _mm256_fmadd_ps(weight, x, partial[r][i]);
+        }
+      }
+      if ((part + 1) % kPartsAScale != 0) continue;
+      WD_UNROLLED(int r = 0; r < Rows; ++r) {
+        const __m256 scale = rows[r].scale(tables, scale_dtype, block + part / kPartsAScale);
+        WD_UNROLLED(int i = 0; i < Inputs; ++i) sums[r][i] = _mm256_fmadd_ps(partial[r][i], scale, sums[r][i]);
       }
     }
   }
 
-#pragma GCC unroll 4
-  for (int r = 0; r < Rows; ++r) {
-    const float gain = readers[r].saw_nan() ? std::numeric_limits<float>::quiet_NaN() : Reader::kGain;
-#pragma GCC unroll 4
-    for (int i = 0; i < Inputs; ++i) {
-      dots[first_input + i][first_row + r - tile.rows.begin] = sum_of_lanes(sums[r][i]) * gain;
+  WD_UNROLLED(int r = 0; r < Rows; ++r) {
+    const float gain = weights[r].saw_nan() ? std::numeric_limits<float>::quiet_NaN() : weights[r].kGain;
+    WD_UNROLLED(int i = 0; i < Inputs; ++i) {
+      dots[first_input + i][first_row + r * quarter - tile.rows.begin] = sum_of_lanes(sums[r][i]) * gain;
     }
   }
 }
@@ -94,9 +102,8 @@ WD_AVX2 void multiply_block(const Tile& tile, const ByteTables& tables, int firs
 template <class Codec, int Inputs>
 void multiply_group(const Tile& tile, const ByteTables& tables, int first_row, int first_input, Dots& dots) {
   constexpr int kRows = kRowGroup / Inputs;
-  const int64_t ahead = first_row + kRowGroup < tile.matrix.rows ? kRowGroup * tile.matrix.weights.row_stride : 0;
-  for (int row = first_row; row < first_row + kRowGroup; row += kRows) {
-    multiply_block<Codec, kRows, Inputs>(tile, tables, row, first_input, ahead, dots);
+  for (int row = first_row; row < tile.rows.end; row += kRows * quarter_of(tile)) {
+    multiply_block<Codec, kRows, Inputs>(tile, tables, row, first_input, dots);
   }
 }
 
@@ -107,14 +114,14 @@ void multiply(const Tile& tile, Dots& dots) {
                                  multiply_group<Codec, kInputGroup>};
   const ByteTables& tables = byte_tables();
   const int inputs = static_cast<int>(tile.inputs.size());
-  for (int row = tile.rows.begin; row < tile.rows.end; row += kRowGroup) {
+  for (int row = tile.rows.begin; row < tile.rows.begin + quarter_of(tile); ++row) {
     for (int input = 0; input < inputs; input += kInputGroup) {
       kByInputs[std::min(kInputGroup, inputs - input) - 1](tile, tables, row, input, dots);
     }
   }
   const Span done = vector_columns<Codec>(tile.matrix);
-  if (done.begin > 0) add_columns<Codec>(tile, {0, done.begin}, dots);
-  if (done.end < tile.matrix.columns) add_columns<Codec>(tile, {done.end, tile.matrix.columns}, dots);
+  add_columns(tile, {0, done.begin}, dots);
+  add_columns(tile, {done.end, tile.matrix.columns}, dots);
 }
 
 // Leaves the nearest BF16 number in the upper half of each lane.
@@ -134,23 +141,25 @@ WD_AVX2 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
   const uint8_t* target = job.dense.at(dense_expert, row);
   Reader reader;
   reader.start(matrix, job.first_expert + dense_expert, row);
+  Widener<typename Codec::Element> weights;
   __m256 nans{};
   for (int column = columns.begin; column < columns.end; column += kStep) {
-    const StepScales scales = reader.scales(tables, scale_dtype_of<Codec>(matrix), matrix.block_column(column));
-    const Step weights = reader.widen(reader.codes(column), scales.zero_point);
-#pragma GCC unroll 2
-    for (size_t half = 0; half < 2; ++half) {
-      const __m256 even = weights.part[2 * half] * Reader::kGain * scales.half[half] * global_scale;
-      const __m256 odd = weights.part[2 * half + 1] * Reader::kGain * scales.half[half] * global_scale;
+    weights.load(reader.codes(column));
+    WD_UNROLLED(int half = 0; half < 2; ++half) {
+      const int block = matrix.block_column(column) + (Reader::kSplitSteps ? half : 0);
+      const __m256 scale = reader.scale(tables, scale_dtype_of<Codec>(matrix), block);
+      const __m256 zero_point = reader.zero_point(tables, block);
+      const __m256 even = weights.part(2 * half, zero_point) * weights.kGain * scale * global_scale;
+      const __m256 odd = weights.part(2 * half + 1, zero_point) * weights.kGain * scale * global_scale;
       nans = _mm256_or_ps(nans, _mm256_cmp_ps(even, odd, _CMP_UNORD_Q));
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(octet_address<16>(target, column)) + half,
                           _mm256_blend_epi16(_mm256_srli_epi32(rounded(even), 16), rounded(odd), 0xaa));
     }
   }
   // NaN is rare, so a row that has one is simply done again.
-  const bool redo = reader.saw_nan() || _mm256_movemask_ps(nans) != 0;
-  dequantize_columns<Codec>(job, dense_expert, row, {0, redo ? columns.end : columns.begin});
-  dequantize_columns<Codec>(job, dense_expert, row, {columns.end, matrix.columns});
+  const bool redo = weights.saw_nan() || _mm256_movemask_ps(nans) != 0;
+  dequantize_columns(job, dense_expert, row, {0, redo ? columns.end : columns.begin});
+  dequantize_columns(job, dense_expert, row, {columns.end, matrix.columns});
 }
 
 }  // namespace

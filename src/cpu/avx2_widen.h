@@ -16,49 +16,68 @@
 namespace wd::cpu::avx2 {
 
 constexpr int kStep = 32;
-
-struct Step {
-  __m256 part[4];
-};
+constexpr int kParts = 4;
 
 WD_AVX2_INLINE __m256i load_256(const void* address) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(address));
 }
 
-// Values come out divided by kGain. The codes that stand for NaN may come out as numbers; saw_nan() then says so.
+// After load(), part() gives the step's values divided by kGain. The codes that stand for NaN may come out as numbers;
+// saw_nan() then says so.
 template <class Element>
 struct Widener;
 
-struct PlainWidener {
+struct WidensInPlace {
   static constexpr float kGain = 1;
+  const uint8_t* step = nullptr;
+
+  void load(const void* codes) { step = static_cast<const uint8_t*>(codes); }
   [[nodiscard]] static bool saw_nan() { return false; }
 };
 
 template <>
-struct Widener<Bf16Element> : PlainWidener {
-  WD_AVX2_INLINE static Step widen(const void* codes, __m256 /*zero_point*/ = __m256{}) {
-    const __m256i first = load_256(codes);
-    const __m256i second = load_256(static_cast<const __m256i*>(codes) + 1);
-    const __m256i upper = _mm256_set1_epi32(-0x10000);
-    return {{_mm256_castsi256_ps(_mm256_slli_epi32(first, 16)), _mm256_castsi256_ps(first & upper),
-             _mm256_castsi256_ps(_mm256_slli_epi32(second, 16)), _mm256_castsi256_ps(second & upper)}};
+struct Widener<Bf16Element> : WidensInPlace {
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 /*zero_point*/ = __m256{}) const {
+    const __m256i pairs = load_256(step + index / 2 * sizeof(__m256i));
+    return _mm256_castsi256_ps(index % 2 == 0 ? _mm256_slli_epi32(pairs, 16) : pairs & _mm256_set1_epi32(-0x10000));
+  }
+};
+
+template <>
+struct Widener<Uint4Element> : WidensInPlace {
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 zero_point) const {
+    const __m256i pairs = _mm256_cvtepu8_epi32(_mm_loadu_si64(step + index / 2 * sizeof(uint64_t)));
+    return _mm256_cvtepi32_ps(index % 2 == 0 ? pairs & _mm256_set1_epi32(15) : _mm256_srli_epi32(pairs, 4)) -
+           zero_point;
+  }
+};
+
+// The FP16 numbers wait in memory, from which AMD's cores convert three times as fast as from halves of a register.
+struct WidensThroughF16 {
+  __m256i even_and_odd[2];
+
+  WD_AVX2_INLINE void hold(__m256i even, __m256i odd) {
+    even_and_odd[0] = even;
+    even_and_odd[1] = odd;
+    asm("" : "+m"(even_and_odd));
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 /*zero_point*/) const {
+    return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&even_and_odd[index % 2])[index / 2]);
   }
 };
 
 // Moved into the fields of an FP16 number, a code keeps its subnormals and lacks only the difference of the biases.
 template <>
-struct Widener<E4m3Element> {
+struct Widener<E4m3Element> : WidensThroughF16 {
   static constexpr float kGain = 256;
   __m256i largest{};  // of the codes, without their signs
 
-  WD_AVX2_INLINE Step widen(const void* codes, __m256 /*zero_point*/) {
+  WD_AVX2_INLINE void load(const void* codes) {
     const __m256i bytes = load_256(codes);
     largest = _mm256_max_epu8(largest, _mm256_add_epi8(bytes, bytes));
     const __m256i fields = _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
-    const __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 1) & fields;
-    const __m256i odd = _mm256_srai_epi16(bytes, 1) & fields;
-    return {{_mm256_cvtph_ps(_mm256_castsi256_si128(even)), _mm256_cvtph_ps(_mm256_castsi256_si128(odd)),
-             _mm256_cvtph_ps(_mm256_extracti128_si256(even, 1)), _mm256_cvtph_ps(_mm256_extracti128_si256(odd, 1))}};
+    const __m256i even = _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes);  // the low byte, signed, << 7
+    hold(even & fields, _mm256_srai_epi16(bytes, 1) & fields);
   }
   [[nodiscard]] WD_AVX2_INLINE bool saw_nan() const {
     return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, _mm256_set1_epi8(static_cast<char>(0xfe)))) != 0;
@@ -67,32 +86,19 @@ struct Widener<E4m3Element> {
 
 // Each value fits the upper byte of an FP16 number, so one byte shuffle looks up sixteen.
 template <>
-struct Widener<E2m1Element> : PlainWidener {
-  WD_AVX2_INLINE static Step widen(const void* codes, __m256 /*zero_point*/) {
-    constexpr uint64_t kPositive = 0x464442403e3c3800;
-    constexpr uint64_t kSigns = 0x8080808080808080;
-    const __m128i table = _mm_set_epi64x(static_cast<int64_t>(kPositive | kSigns), kPositive);
-    const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i*>(codes));
-    const __m128i nibble = _mm_set1_epi8(15);
-    const __m128i even = _mm_shuffle_epi8(table, bytes & nibble);
-    const __m128i odd = _mm_shuffle_epi8(table, _mm_srli_epi16(bytes, 4) & nibble);
-    const __m128i zero = _mm_setzero_si128();
-    return {{_mm256_cvtph_ps(_mm_unpacklo_epi8(zero, even)), _mm256_cvtph_ps(_mm_unpacklo_epi8(zero, odd)),
-             _mm256_cvtph_ps(_mm_unpackhi_epi8(zero, even)), _mm256_cvtph_ps(_mm_unpackhi_epi8(zero, odd))}};
-  }
-};
+struct Widener<E2m1Element> : WidensThroughF16 {
+  static constexpr float kGain = 1;
 
-template <>
-struct Widener<Uint4Element> : PlainWidener {
-  WD_AVX2_INLINE static Step widen(const void* codes, __m256 zero_point) {
-    const __m256i first = _mm256_cvtepu8_epi32(_mm_loadu_si64(codes));
-    const __m256i second = _mm256_cvtepu8_epi32(_mm_loadu_si64(static_cast<const uint8_t*>(codes) + 8));
-    const __m256i nibble = _mm256_set1_epi32(15);
-    return {{_mm256_cvtepi32_ps(first & nibble) - zero_point,
-             _mm256_cvtepi32_ps(_mm256_srli_epi32(first, 4)) - zero_point,
-             _mm256_cvtepi32_ps(second & nibble) - zero_point,
-             _mm256_cvtepi32_ps(_mm256_srli_epi32(second, 4)) - zero_point}};
+  WD_AVX2_INLINE void load(const void* codes) {
+    constexpr int64_t kPositive = 0x464442403e3c3800;
+    constexpr auto kNegative = static_cast<int64_t>(kPositive | 0x8080808080808080);
+    const __m256i table = _mm256_set_epi64x(kNegative, kPositive, kNegative, kPositive);
+    const __m256i bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(codes)));
+    const __m256i index = _mm256_set1_epi16(0x0f00);
+    hold(_mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 8) & index),
+         _mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 4) & index));
   }
+  [[nodiscard]] static bool saw_nan() { return false; }
 };
 
 // Every one-byte scale and zero point, decoded: broadcasting from a table takes no vector unit.
@@ -103,16 +109,10 @@ struct ByteTables {
 };
 const ByteTables& byte_tables();
 
-// What a step needs besides its codes. The two halves have scales of their own where blocks are 16 wide.
-struct StepScales {
-  __m256 half[2];
-  __m256 zero_point;
-};
-
 template <class Codec>
-class RowReader : public Widener<typename Codec::Element> {
+class RowReader {
  public:
-  static constexpr bool kSplitSteps = Codec::kSpan == kStep / 2;
+  static constexpr bool kSplitSteps = Codec::kSpan == kStep / 2;  // each half of a step has its own scale
   static_assert(kSplitSteps || Codec::kSpan % kStep == 0);
 
   WD_AVX2_INLINE void start(const Matrix& matrix, int expert, int row) {
@@ -122,16 +122,15 @@ class RowReader : public Widener<typename Codec::Element> {
     zero_point_shift_ = row % 2 * 4;
   }
 
-  [[nodiscard]] const uint8_t* codes(int64_t column) const { return weights_ + (column * Codec::Element::kBits >> 3); }
-
-  [[nodiscard]] WD_AVX2_INLINE StepScales scales(const ByteTables& tables, wd_dtype dtype, int64_t block) const {
-    const __m256 first = scale(tables, dtype, block);
-    return {{first, kSplitSteps ? scale(tables, dtype, block + 1) : first},
-            _mm256_set1_ps(Codec::kZeroPoints ? tables.uint4[(zero_points_[4 * block] >> zero_point_shift_) & 15]
-                                              : Uint4Element::kDefaultZeroPoint)};
+  [[nodiscard]] const uint8_t* codes(int64_t column) const {
+    return weights_ + static_cast<uint64_t>(column) * (Codec::Element::kBits / 4) / 2;
   }
 
- private:
+  [[nodiscard]] WD_AVX2_INLINE __m256 zero_point(const ByteTables& tables, int64_t block) const {
+    if (!Codec::kZeroPoints) return _mm256_set1_ps(Uint4Element::kDefaultZeroPoint);
+    return _mm256_set1_ps(tables.uint4[(zero_points_[4 * block] >> zero_point_shift_) & 15]);
+  }
+
   [[nodiscard]] WD_AVX2_INLINE __m256 scale(const ByteTables& tables, wd_dtype dtype, int64_t block) const {
     if (!Codec::kScaled) return _mm256_set1_ps(1);
     if (dtype == WD_F32) return _mm256_set1_ps(load_float(scales_ + 4 * block, WD_F32));
@@ -142,6 +141,7 @@ class RowReader : public Widener<typename Codec::Element> {
                            : _mm256_castsi256_ps(_mm256_slli_epi32(copies, 16));
   }
 
+ private:
   const uint8_t* weights_ = nullptr;
   const uint8_t* scales_ = nullptr;
   const uint8_t* zero_points_ = nullptr;

@@ -76,8 +76,9 @@ void compute_neurons(const ExpertsStep& step, const Kernels& kernels, Group grou
   for (size_t i = 0; i < group.size(); ++i) inputs[i] = step.x.row<uint16_t>(group[i].token);
   Dots gate;
   Dots up;
-  if (gated) kernels.multiply({step.experts.gate, expert, rows, {inputs.data(), group.size()}}, gate);
-  kernels.multiply({step.experts.up, expert, rows, {inputs.data(), group.size()}}, up);
+  if (gated)
+    kernels.multiply({step.experts.format, step.experts.gate, expert, rows, {inputs.data(), group.size()}}, gate);
+  kernels.multiply({step.experts.format, step.experts.up, expert, rows, {inputs.data(), group.size()}}, up);
   for (size_t i = 0; i < group.size(); ++i) {
     for (int r = 0; r < rows.end - rows.begin; ++r) {
       step.store_neuron(group[i].token, group[i].slot, expert, rows.begin + r, gated ? gate[i][r] : 0, up[i][r]);
@@ -95,7 +96,7 @@ void add_outputs(const ExpertsStep& step, const Kernels& kernels, Group group, S
     inputs[i] = step.neurons.row<uint16_t>(int64_t{group[i].token} * step.top_k + group[i].slot);
   }
   Dots dots;
-  kernels.multiply({down, expert, rows, {inputs.data(), group.size()}}, dots);
+  kernels.multiply({step.experts.format, down, expert, rows, {inputs.data(), group.size()}}, dots);
   const float global_scale = down.global_scale(expert);
   for (size_t i = 0; i < group.size(); ++i) {
     const float weight = step.output_weight(group[i].token, group[i].slot);

@@ -17,11 +17,11 @@ bool uses_simd(const wd_context& context) {
 #endif
 }
 
-Kernels choose_kernels([[maybe_unused]] bool simd, wd_format format) {
+Kernels choose_kernels([[maybe_unused]] bool simd, [[maybe_unused]] wd_format format) {
 #ifdef __x86_64__
   if (simd) return avx2_kernels(format);
 #endif
-  return portable_kernels(format);
+  return portable_kernels();
 }
 
 }  // namespace wd::cpu

@@ -17,6 +17,7 @@ constexpr int kMaxTileInputs = 32;
 
 // Some rows of one expert, and the BF16 vectors to multiply them by.
 struct Tile {
+  wd_format format;
   const Matrix& matrix;
   int expert;
   Span rows;  // a multiple of kRowGroup
@@ -36,7 +37,7 @@ struct Kernels {
 bool uses_simd(const wd_context& context);
 Kernels choose_kernels(bool simd, wd_format format);
 
-Kernels portable_kernels(wd_format format);
+Kernels portable_kernels();
 Kernels avx2_kernels(wd_format format);  // x86-64 only
 
 }  // namespace wd::cpu

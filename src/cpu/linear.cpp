@@ -11,9 +11,6 @@ namespace wd::cpu {
 namespace {
 
 constexpr int kOutputsATask = 8;
-constexpr int kSliceColumns = 256;
-
-using Slice = std::array<float, kSliceColumns>;
 
 void widen(const Rows& rows, int row, Span columns, Slice& slice) {
   const int count = columns.end - columns.begin;

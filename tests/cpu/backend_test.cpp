@@ -170,7 +170,7 @@ void expect_exact_column(const Weights& weights, int column) {
     const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context(0, tuning)), format);
     for (int first = 0; first < matrix.rows; first += cpu::kMaxTileRows) {
       cpu::Dots dots;
-      kernels.multiply({matrix, 0, {first, first + cpu::kMaxTileRows}, {&input, 1}}, dots);
+      kernels.multiply({format, matrix, 0, {first, first + cpu::kMaxTileRows}, {&input, 1}}, dots);
       with_codec(format, [&]<class Codec>(Codec) {
         for (int r = 0; r < cpu::kMaxTileRows; ++r) {
           const auto expected = static_cast<float>(weight_at<Codec>(matrix, 0, first + r, column));
