@@ -66,7 +66,7 @@ TEST(Suite, StrayWritesFail) {
 
 // A build that leaves CUDA out on purpose, or a run that hides the GPUs, has said that it wants no GPU tests.
 TEST(Suite, GpuTestsRunWhereThereIsAGpu) {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool wanted = WD_CUDA_WANTED != 0 && (visible == nullptr || *visible != '\0');
   const bool present = std::filesystem::exists("/dev/nvidiactl");
   EXPECT_FALSE(wanted && present && variants_on(WD_DEVICE_CUDA).empty())

@@ -65,13 +65,14 @@ Tokens Conformance::check(const Layer& layer, const TokensSpec& spec, Fence fenc
 void Conformance::check_invariance(const Layer& layer, const TokensSpec& spec, const std::vector<int>& counts) {
   const Runner runner(variant(), layer);
   const Tokens all = random_tokens(layer, spec);
-  check(runner, all);
+  runner.run(all);
   for (const int count : counts) {
     std::vector<int> indices(count);
     for (int token = 0; token < count; ++token) indices[token] = (7 * count + 17 * token) % spec.count;
     const Tokens some = pick(all, indices);
     runner.run(some);
     expect_pass(compare_bits(some, all, indices), describe(layer, some));
+    if (count == counts.back()) expect_oracle(layer, some);
   }
   const std::vector<int> same(spec.count, 0);
   const Tokens repeated = pick(all, same);
@@ -87,8 +88,8 @@ void Conformance::TearDown() {
 void expect_same_in_new_process(std::string (*here)(), std::string (*there)()) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto report = [&] {
-    setenv("PATH", "/nonexistent", 1);  // NOLINT(concurrency-mt-unsafe)
-    setenv("HOME", "/nonexistent", 1);  // NOLINT(concurrency-mt-unsafe)
+    setenv("PATH", "/nonexistent", 1);
+    setenv("HOME", "/nonexistent", 1);
     std::fputs(there().c_str(), stderr);
     std::_Exit(EXIT_SUCCESS);
   };

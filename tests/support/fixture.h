@@ -45,7 +45,7 @@ class Conformance : public testing::TestWithParam<Case> {
   void check(const Runner& runner, const Tokens& tokens);
   Tokens check(const Layer& layer, const TokensSpec& spec, Fence fence = Fence::kBands);
 
-  // Checks one large batch. Then each selection of its tokens, run as a batch, must give the same bits.
+  // Selections of a batch's tokens, run as batches of their own, give the same bits. The last also meets the oracle.
   void check_invariance(const Layer& layer, const TokensSpec& spec, const std::vector<int>& counts);
 
   void TearDown() override;

@@ -29,7 +29,7 @@ size_t problem_key(const Layer& layer, const Tokens& tokens) {
   inputs.share(tokens.buffers);
   std::vector<uint8_t*> bases;
   for (size_t i = 1; i <= inputs.all.size(); ++i) {
-    bases.push_back(reinterpret_cast<uint8_t*>(i << 32));  // NOLINT(performance-no-int-to-ptr)
+    bases.push_back(reinterpret_cast<uint8_t*>(i << 32));
   }
   const LayerView view(layer, relocator(inputs, bases));
   size_t key = hash_of(layer.buffers);

@@ -23,7 +23,7 @@ constexpr Variant kVariants[] = {
 
 std::vector<Variant> variants() {
   std::vector<Variant> all(std::begin(kVariants), std::end(kVariants));
-  if (const char* tuning = std::getenv("WD_TEST_TUNING")) {  // NOLINT(concurrency-mt-unsafe)
+  if (const char* tuning = std::getenv("WD_TEST_TUNING")) {
     all.push_back({.name = "gpu_tuned", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = tuning});
   }
   if (wd_cuda_device_count() == 0) {

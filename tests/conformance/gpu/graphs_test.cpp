@@ -26,7 +26,7 @@ struct CapturedCall {
         }) {}
 
   // With new inputs.
-  const Tokens& replay(uint64_t seed) const {  // NOLINT(modernize-use-nodiscard)
+  const Tokens& replay(uint64_t seed) const {
     TokensSpec spec = call.tokens.spec;
     spec.seed = seed;
     call.reload(random_tokens(call.runner.layer, spec));

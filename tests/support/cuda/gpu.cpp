@@ -35,7 +35,7 @@ std::span<uint8_t> map_between_holes(size_t bytes) {
   WD_DRIVER(cuMemMap, reserved + page, size, size_t{0}, memory, 0ULL);
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   WD_DRIVER(cuMemSetAccess, reserved + page, size, &access, size_t{1});
-  return {reinterpret_cast<uint8_t*>(reserved + page), size};  // NOLINT(performance-no-int-to-ptr)
+  return {reinterpret_cast<uint8_t*>(reserved + page), size};
 }
 
 }  // namespace
