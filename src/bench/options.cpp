@@ -109,6 +109,8 @@ std::vector<Layer> layers_of(const Options& options) {
   for (Layer layer : shapes_of(options)) {
     layer.model = sharded(layer.model, options.tensor_parallel);
     check_sizes(layer.model);
+    require(!options.block || !layer.model.experts_only, "--block needs a router, but for {} the routing is supplied",
+            layer.name);
     if (options.formats.empty()) {
       layers.push_back(layer);
       continue;

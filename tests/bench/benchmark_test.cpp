@@ -1,9 +1,12 @@
 #include "bench/benchmark.h"
 
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
+#include <fstream>
 
 #include "base/error.h"
 #include "bench/host_device.h"
@@ -226,6 +229,19 @@ std::string complaint(Field Options::* field, const Value& value) {
     return error.what();
   }
   return "accepted";
+}
+
+TEST(Options, AModelWithoutARouterHasNoWholeBlock) {
+  const std::string path = testing::TempDir() + "bench_gemma4_" + std::to_string(getpid()) + ".json";
+  std::ofstream(path) << R"({"model_type": "gemma4_text", "hidden_size": 64, "moe_intermediate_size": 32,
+      "num_experts": 4, "top_k_experts": 2, "num_hidden_layers": 1, "enable_moe_block": true,
+      "hidden_activation": "gelu_pytorch_tanh"})";
+  Options options;
+  options.models = {path};
+  EXPECT_EQ(layers_of(options).at(0).model.experts.activation, WD_GEGLU_TANH);
+  options.block = true;
+  EXPECT_THAT([&] { layers_of(options); }, testing::ThrowsMessage<Error>(HasSubstr("--block needs a router")));
+  std::remove(path.c_str());
 }
 
 TEST(Options, ABadValueIsNamed) {
