@@ -1,5 +1,5 @@
-# The conformance suite's longer runs. Each needs a GPU; docs/testing.md describes them.
-.PHONY: test-large test-portable sanitize-gpu
+# The conformance suite's other runs. All but check-sass need a GPU; docs/testing.md describes them.
+.PHONY: test-large test-portable sanitize-gpu check-sass
 
 test-large: configure ## Run the multi-gigabyte GPU tests
 	cmake --build $(BUILD) --parallel $(JOBS) --target large_test
@@ -12,3 +12,7 @@ test-portable: configure ## Run the GPU conformance tests on the compute_80 PTX,
 sanitize-gpu: configure ## Run compute-sanitizer's four tools on every kernel and format
 	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
 	tests/conformance/sanitize.sh $(BUILD)/conformance_test
+
+check-sass: configure ## Check the compiled kernels for PTX, and for memory accesses before their wait
+	cmake --build $(BUILD) --parallel $(JOBS) --target wd_cuda
+	tests/conformance/check_sass.sh $(BUILD)/src/cuda/libwd_cuda.a
