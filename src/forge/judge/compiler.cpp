@@ -3,13 +3,13 @@
 #include <atomic>
 #include <future>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "forge/judge/policy.h"
 #include "forge/judge/recipe.h"
 #include "forge/judge/tools.h"
 #include "forge/system/sandbox.h"
 #include "forge/system/text.h"
-#include "measure/thread_team.h"
 
 namespace wd::forge {
 namespace {
@@ -22,7 +22,7 @@ constexpr std::uint64_t kMaxLibraryBytes = std::uint64_t{256} << 20;
 template <class Work>
 void side_by_side(std::size_t count, const Work& work) {
   std::atomic<std::size_t> next = 0;
-  std::vector<std::future<void>> threads(std::min<std::size_t>(count, measure::usable_cores()));
+  std::vector<std::future<void>> threads(std::min<std::size_t>(count, usable_cores()));
   for (std::future<void>& thread : threads) {
     thread = std::async(std::launch::async, [&] {
       for (std::size_t i = next++; i < count; i = next++) work(i);

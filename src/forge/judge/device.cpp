@@ -3,13 +3,13 @@
 #include <map>
 #include <mutex>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "forge/judge/tools.h"
 #include "forge/problem/json.h"
 #include "forge/system/process.h"
 #include "forge/system/text.h"
 #include "measure/floor.h"
-#include "measure/thread_team.h"
 
 namespace wd::forge {
 namespace {
@@ -47,7 +47,7 @@ DeviceFacts gpu_facts(const std::string& gpu) {
 
 DeviceFacts cpu_facts() {
   DeviceFacts facts;
-  facts.cores = measure::usable_cores();
+  facts.cores = usable_cores();
   const std::string model = cpu_info("model name");
   facts.name = fmt::format("{}, {} cores", model.empty() ? "CPU" : model, facts.cores);
   facts.bytes_per_second = measure::read_ceiling(*measure::open_cpu());
