@@ -9,8 +9,6 @@
 
 namespace wd::measure {
 
-using wd::usable_cores;
-
 // Threads that are started once, so that starting them is not part of a measurement.
 class ThreadTeam {
  public:
