@@ -64,6 +64,8 @@ void expect_same_in_new_process(std::string (*here)(), std::string (*there)());
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(cases), testing::PrintToStringParamName()); \
   GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite)
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define WD_SUITE(Suite, cases)                     \
   class Suite : public ::wd::test::Conformance {}; \
   WD_INSTANTIATE(Suite, cases)
+// NOLINTEND(bugprone-macro-parentheses)

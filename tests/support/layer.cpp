@@ -60,7 +60,8 @@ void fill_logits(const Tokens& tokens, int token, Random& random) {
   const int step = std::max(1, 256 / count);
   const std::vector<int> order = shuffled(count + count / 4, random);
   for (int expert = 0; expert < count; ++expert) {
-    tokens.logits.store(token, expert, static_cast<float>(step * (2 * order[expert] - count - count / 2)) / 64);
+    const int sixty_fourths = step * (2 * order[expert] - count - count / 2);
+    tokens.logits.store(token, expert, static_cast<float>(sixty_fourths) / 64);
   }
 }
 

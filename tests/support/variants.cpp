@@ -16,7 +16,7 @@ constexpr Variant kVariants[] = {
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
      .overlap_launch = true,
-     .tuning = "up_warps=3,up_blocks=1,up_run=0,down_warps=5,down_spread=0,down_rows=16,release_late=1,evict_first=0"},
+     .tuning = "warps=3,group_pairs=32,up_spread=0,down_rows=16,down_slots=0,prefetch=1"},
 };
 
 }  // namespace
