@@ -4,12 +4,13 @@ JOBS ?= $(shell nproc)
 CMAKE_ARGS ?=
 DEPS := $(CURDIR)/.deps
 PYTHON ?= $(DEPS)/python/bin/python
+SANITIZED = BUILD=$(BUILD)/sanitize CMAKE_ARGS="$(CMAKE_ARGS) -DCMAKE_BUILD_TYPE=Sanitize -DWD_CUDA=OFF"
 export PATH := $(DEPS)/bin:$(PATH):$(DEPS)/apt/usr/bin:$(DEPS)/conda/bin
 
 .DEFAULT_GOAL := all
 # Ninja and CTest use every core themselves, and two Ninjas must not share a folder.
 .NOTPARALLEL:
-.PHONY: all run test test-cpp test-sanitize configure deps python-deps sandbox-deps install clean help
+.PHONY: all run test test-cpp test-sanitize build-sanitize configure deps python-deps sandbox-deps install clean help
 
 all: configure ## Build the library, both programs and the tests
 	cmake --build $(BUILD) --parallel $(JOBS)
@@ -20,17 +21,19 @@ run: configure ## Run, check and time a Qwen3-30B-A3B layer in MXFP8, on the GPU
 
 test: test-cpp ## Run the tests, the GPU ones too where there is a GPU
 
-test-cpp: configure python-deps sandbox-deps ## Run only the C and C++ tests
-	cmake --build $(BUILD) --parallel $(JOBS)
+test-cpp: all python-deps sandbox-deps ## Run only the C and C++ tests
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
 test-sanitize: ## Run the C++ tests under ASan and UBSan, without CUDA
-	$(MAKE) test-cpp BUILD=$(BUILD)/sanitize CMAKE_ARGS="$(CMAKE_ARGS) -DCMAKE_BUILD_TYPE=Sanitize -DWD_CUDA=OFF"
+	$(MAKE) test-cpp $(SANITIZED)
+
+build-sanitize:
+	$(MAKE) all $(SANITIZED)
 
 install: all ## Install under PREFIX (default /usr/local)
 	cmake --install $(BUILD) $(if $(PREFIX),--prefix $(PREFIX))
 
-deps: configure python-deps sandbox-deps lint-deps ## Fetch everything that the targets here need, to work offline later
+deps: configure python-deps sandbox-deps lint-deps packer-deps ## Fetch everything that the targets here need, to work offline later
 
 configure:
 	@scripts/ensure-tools.sh
@@ -48,6 +51,6 @@ clean: ## Remove build/, and keep .deps/
 	rm -rf build
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.* ## /\1|/p' $(MAKEFILE_LIST) | awk -F'|' '{ printf "  %-18s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.* ## /\1|/p' $(MAKEFILE_LIST) | awk -F'|' '{ printf "  %-26s %s\n", $$1, $$2 }'
 
 include $(sort $(wildcard make/*.mk))

@@ -1,8 +1,4 @@
-if(NOT TARGET wd_command)
-  add_subdirectory(command)
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(warpdecode_cli ${sources})
-target_link_libraries(warpdecode_cli PRIVATE wd_command wd_api wd::json $<TARGET_NAME_IF_EXISTS:wd_bench>)
+target_link_libraries(warpdecode_cli PRIVATE wd_command wd_api wd::json wd_bench)
 set_target_properties(warpdecode_cli PROPERTIES OUTPUT_NAME warpdecode)

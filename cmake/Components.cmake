@@ -1,11 +1,3 @@
-function(wd_add_components)
-  foreach(folder IN LISTS ARGN)
-    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-      add_subdirectory(${folder})
-    endif()
-  endforeach()
-endfunction()
-
 # A static library of the .cpp files in the current folder.
 function(wd_library name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)

@@ -1,6 +1,5 @@
 LINT := $(DEPS)/lint/bin
-sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
-CPP_SOURCES = $(call sources,'*.c' '*.cpp' '*.h' '*.hpp' '*.cu' '*.cuh')
+CPP_SOURCES = $(shell find cli cmake include problems src tests -type f -regextype egrep -regex '.*\.(c|cpp|h|hpp|cu|cuh)')
 
 .PHONY: lint lint-deps lint-format lint-python lint-tidy format check-blackwell
 
@@ -21,9 +20,9 @@ lint-python: lint-deps python-deps
 	$(LINT)/ruff check
 	$(LINT)/mypy --python-executable $(PYTHON)
 
-# clang-tidy cannot read g++'s precompiled headers, so it gets compile commands of its own. Nothing is built there.
+# A folder of its own, for compile commands alone, lets this run beside a build.
 lint-tidy: lint-deps
-	$(MAKE) configure BUILD=$(BUILD)/tidy CMAKE_ARGS="$(CMAKE_ARGS) -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"
+	$(MAKE) configure BUILD=$(BUILD)/tidy CMAKE_ARGS="$(CMAKE_ARGS) -DWD_TESTS=ON"
 	$(LINT)/python $(LINT)/run-clang-tidy.py -clang-tidy-binary $(LINT)/clang-tidy -p $(BUILD)/tidy -j $(JOBS) \
 	  -quiet -hide-progress '^$(CURDIR)/(src|cli|tests|bench)/.*\.cpp$$'
 

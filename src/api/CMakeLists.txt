@@ -1,5 +1,5 @@
 # The programs and tests link wd_api, and so reach the internals too. Users link the shared library.
-wd_library(wd_api wd_cpu wd_cuda $<TARGET_NAME_IF_EXISTS:wd_checkpoint>)
+wd_library(wd_api wd_cpu wd_cuda wd_checkpoint)
 target_compile_definitions(wd_api PRIVATE WD_VERSION="${PROJECT_VERSION}")
 
 add_library(warpdecode SHARED $<TARGET_OBJECTS:wd_api>)
