@@ -98,6 +98,9 @@ def decode_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterator
             row = {"section": "decode", "backend": backend, "context": context, "batch": batch}
             row |= {"ms": statistics.median(times), "ms_min": min(times), "ms_max": max(times)}
             del step
+            if (context, batch) == (options.contexts[0], options.batches[0]):
+                eager_step = functools.partial(decoder.step, model, attention_half, moe_half)
+                row["eager_ms"] = statistics.median(milliseconds(eager_step, options.device, 5))
             if backend == "bf16":
                 row["distinct_experts"] = distinct_experts(model, decoder)
             yield row
@@ -124,7 +127,8 @@ def prefill_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterato
 def crossover_rows(model: Any, options: argparse.Namespace) -> Iterator[Row]:
     """One layer's experts, eager: the library against the grouped GEMM that takes over from it."""
     block = model.model.layers[0].mlp
-    plain = warpdecode.Experts(*block.experts.gate_up_proj.chunk(2, 1), block.experts.down_proj)
+    gate, up = block.experts.gate_up_proj.chunk(2, 1)
+    plain = warpdecode.Experts(gate, up, block.experts.down_proj)
     for format in ("bf16", *options.formats):
         layer = plain if format == "bf16" else plain.quantized(format)
         ways = {"library": layer.with_kernel("tile")}
@@ -174,7 +178,7 @@ def fill_compile_cache(options: argparse.Namespace, backend: str, batch: int) ->
 
 def compile_in_parallel(options: argparse.Namespace) -> None:
     jobs = itertools.product([options], (NO_MOE, *IN_PLACE, *options.formats), options.batches)
-    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         pool.starmap(fill_compile_cache, jobs, chunksize=1)
 
 
@@ -215,10 +219,10 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> list[Row]:
     options = parse_options(arguments)
     output = vars(options).pop("json")
-    if options.jobs:
-        compile_in_parallel(options)
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("end_to_end.py: there is no GPU; `--device cpu --model tiny` checks the script")
+    if options.jobs:
+        compile_in_parallel(options)
     setup = {"section": "setup", "weights": "random", "model": options.model, **options.overrides}
     setup |= {"torch": torch.__version__, "transformers": transformers.__version__}
     setup["device"] = torch.cuda.get_device_name() if options.device == "cuda" else "cpu"

@@ -81,7 +81,7 @@ class LayerCache:
         self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
         self.position = torch.tensor([context - 1], device=device)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.keys.index_copy_(2, self.position, keys), self.values.index_copy_(2, self.position, values)
 
 

@@ -6,3 +6,7 @@ install(TARGETS warpdecode_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPON
 foreach(target warpdecode warpdecode_cli)
   target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc -s)
 endforeach()
+
+# To Ninja, `warpdecode` is the command's file, not the library's target.
+add_custom_target(wd_wheel)
+add_dependencies(wd_wheel warpdecode warpdecode_cli)

@@ -275,7 +275,7 @@ class _Library:
         if result is _STATUS:
             function.errcheck = _raise_on_failure
         setattr(self, name, function)
-        return function  # type: ignore[no-any-return]
+        return function
 
 
 lib = _Library()

@@ -113,7 +113,7 @@ class Checkpoint:
         router = None
         if routing is not None:
             biases = {name: tensors.get(f"router.{name}") for name in ("logit_bias", "selection_bias")}
-            router = Router(tensors["router.weights"], **biases, **vars(routing))
+            router = Router(tensors["router.weights"], **(vars(routing) | biases))
         return Block(
             router,
             _experts_of(tensors, "experts", routed),

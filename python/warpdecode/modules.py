@@ -25,7 +25,7 @@ class _Weights(nn.Module):
             same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
             return fn(tensor.view(same_size)).view(tensor.dtype)
 
-        return super()._apply(move, recurse)  # type: ignore[no-untyped-call,no-any-return]
+        return super()._apply(move, recurse)
 
 
 class Projection(_Weights):

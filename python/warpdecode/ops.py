@@ -40,7 +40,7 @@ def _autograd(operator: Any, *arguments: Any) -> Any:
     inputs = [item for item in items if isinstance(item, torch.Tensor) and item.requires_grad]
     if inputs and operator._schema.is_mutable:
         raise RuntimeError(_NO_BACKWARD)
-    return _NoBackward.apply(run, *inputs) if inputs else run()  # type: ignore[no-untyped-call]
+    return _NoBackward.apply(run, *inputs) if inputs else run()
 
 
 def _define(name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:

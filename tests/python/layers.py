@@ -68,4 +68,5 @@ def row_errors(actual, expected):
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
-    assert row_errors(actual, expected).max() <= tolerance
+    worst = row_errors(actual, expected).max()
+    assert worst <= tolerance, worst

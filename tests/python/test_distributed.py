@@ -15,6 +15,11 @@ import warpdecode as wd
 from warpdecode import abi
 
 WORLD_SIZE = 2
+TP_PLAN = {
+    "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+    "model.layers.*.mlp.experts.down_proj": "rowwise",
+    "model.layers.*.mlp.experts": "moe_tp_experts",
+}
 
 
 def check_the_operators_shards(rank):
@@ -38,8 +43,8 @@ def check_the_shards_that_transformers_makes(folder):
         return forward(context, block, batch)
 
     abi.lib.wd_block_forward = record
-    for expert_parallel, local_shape in ((False, (8, 16)), (True, (4, 32))):
-        config = transformers.distributed.DistributedConfig(tp_size=WORLD_SIZE, enable_expert_parallel=expert_parallel)
+    for options, local_shape in (({"tp_plan": TP_PLAN}, (8, 16)), ({"enable_expert_parallel": True}, (4, 32))):
+        config = transformers.distributed.DistributedConfig(tp_size=WORLD_SIZE, **options)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
         assert {entry.replaced for entry in wd.accelerate(model).entries} == {"experts"}
         shapes.clear()

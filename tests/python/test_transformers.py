@@ -155,6 +155,30 @@ def test_what_the_library_cannot_do_is_left_with_the_reason(overrides, reason, l
     assert not library_calls
 
 
+@pytest.mark.parametrize(
+    "apply_gate",
+    [
+        lambda self, fused: self.act_fn(fused[:, : fused.shape[1] // 2]).clamp(max=self.limit) * fused.chunk(2, -1)[1],
+        lambda self, fused: self.act_fn(fused.chunk(2, -1)[1]) * fused.chunk(2, -1)[0],
+        lambda self, fused: self.act_fn(fused.chunk(2, -1)[0]) * fused.chunk(2, -1)[1] * getattr(self, "gain", 1),
+    ],
+    ids=["clamp after the activation", "up before gate", "an unknown constant"],
+)
+def test_a_gate_that_only_looks_like_swiglu_is_left(apply_gate):
+    model = tiny_model("qwen3", num_hidden_layers=1)
+    experts = model.model.layers[0].mlp.experts
+    experts.__class__ = type("Odd", (type(experts),), {"_apply_gate": apply_gate, "limit": 50.0, "gain": 2})
+    assert wd.accelerate(model).entries[0].reason == "the library lacks this activation"
+
+
+def test_experts_with_a_part_that_the_library_would_skip_are_left():
+    model = tiny_model("qwen3")
+    model.model.layers[1].mlp.experts.output_norm = torch.nn.RMSNorm(64)
+    entries = wd.accelerate(model).entries
+    assert [entry.replaced for entry in entries] == ["block", "nothing"]
+    assert entries[1].reason == "the experts also use output_norm"
+
+
 def test_a_block_that_departs_from_its_family_keeps_its_router():
     model = tiny_model("qwen3")
     for layer in model.model.layers:

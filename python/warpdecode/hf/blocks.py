@@ -13,7 +13,7 @@ from .. import ops
 from .._operands import Matrices, MaybeTensor, flatten, size_obstacle
 from ..checkpoint import BlockRules
 from ..options import encode, max_tokens
-from .experts import is_packed, runnable_operands
+from .experts import is_packed, is_plain_tensor, runnable_operands
 
 _ROUTER_NAMES = ("gate", "router")
 _SHARED_NAMES = ("shared_expert", "shared_experts")
@@ -36,8 +36,9 @@ class Plan:
 
 
 def _is_plain_linear(module: Any) -> bool:
-    """Not an adapter or a quantised layer, and with no hook that would be skipped."""
-    return type(module) is nn.Linear and module.weight.dtype == torch.bfloat16 and not _is_hooked(module)
+    """Not an adapter, a shard or a quantised layer, and with no hook that would be skipped."""
+    plain = type(module) is nn.Linear and is_plain_tensor(module.weight)
+    return plain and module.weight.dtype == torch.bfloat16 and not _is_hooked(module)
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -70,7 +71,7 @@ def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
     router, experts = getattr(block, plan.router), block.get_submodule("experts")
     if _is_hooked(router) or _is_hooked(experts):
         return "a hook watches the router or the experts"
-    if router._modules or not isinstance(getattr(router, "weight", None), Tensor):
+    if router._modules or not is_plain_tensor(getattr(router, "weight", None)):
         return "the router is not one plain matrix"
     routed = runnable_operands(experts, plan.weight_on_input)
     if isinstance(routed, str):
@@ -91,21 +92,23 @@ def _run(hidden_states: Tensor, arguments: tuple[Any, ...]) -> Tensor:
 class FusedBlock(nn.Module):
     """Mixed in ahead of a block's own class."""
 
+    experts: nn.Module
     warpdecode_plan: Plan
 
-    def _host_must_run(self, hidden_states: Tensor, arguments: tuple[Any, ...]) -> bool:
-        plan = self.warpdecode_plan
-        router, _, experts, _, shared, _, shared_gate = arguments
+    def _is_prefill(self, hidden_states: Tensor) -> bool:
         tokens = hidden_states.numel() // hidden_states.shape[-1]
+        return not self.warpdecode_plan.weight_on_input and tokens > max_tokens(is_packed(self.experts))
+
+    def _host_must_run(self, hidden_states: Tensor, arguments: tuple[Any, ...]) -> bool:
+        router, _, experts, _, shared, _, shared_gate = arguments
         return (
-            (not plan.weight_on_input and tokens > max_tokens(is_packed(self.get_submodule("experts"))))
-            or ops.needs_gradients(hidden_states, *router, *experts, *shared, shared_gate)
+            ops.needs_gradients(hidden_states, *router, *experts, *shared, shared_gate)
             or (self.training and getattr(self, "jitter_noise", 0) > 0)
-            or (plan.returns_pair and _is_hooked(self))
+            or (self.warpdecode_plan.returns_pair and _is_hooked(self))
         )
 
     def forward(self, hidden_states: Tensor) -> Any:
-        arguments = _arguments(self, self.warpdecode_plan)
+        arguments = "prefill" if self._is_prefill(hidden_states) else _arguments(self, self.warpdecode_plan)
         if isinstance(arguments, str) or self._host_must_run(hidden_states, arguments):
             return super().forward(hidden_states)
         y = _run(hidden_states, arguments)
@@ -114,7 +117,7 @@ class FusedBlock(nn.Module):
 
 
 @functools.cache
-def _fused_class(host: type[nn.Module]) -> type[nn.Module]:
+def _fused_class(host: Any) -> type[nn.Module]:
     return type(f"Warpdecode{host.__name__}", (FusedBlock, host), {})
 
 
@@ -161,7 +164,7 @@ def verified(block: nn.Module, plan: Plan) -> Plan | str:
 
 def fuse(block: Any, plan: Plan) -> None:
     if not isinstance(block, FusedBlock):
-        block.__class__ = _fused_class(type(block))
+        block.__class__ = _fused_class(block.__class__)
     block.warpdecode_plan = plan
     if hasattr(block, "_old_forward"):  # a device map's hook holds the former class's method
         block._old_forward = type(block).forward.__get__(block)

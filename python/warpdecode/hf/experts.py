@@ -22,6 +22,7 @@ from .activation import Signature, identify, signature_of
 
 NAME = "warpdecode"
 
+_SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
 
 
@@ -65,14 +66,28 @@ def _inward_name(module: nn.Module) -> str:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
 
 
+def is_plain_tensor(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and not hasattr(type(tensor), "__tensor_flatten__")
+
+
+def _unknown_parts(module: nn.Module, inward_name: str) -> list[str]:
+    """Anything here is a step that the library would skip, such as a norm after each expert."""
+    known = ["act_fn", *[name + suffix for name in (inward_name, "down_proj") for suffix in _SUFFIXES]]
+    parts = [*module._parameters.items(), *module._buffers.items(), *module._modules.items()]
+    unknown = [name for name, part in parts if name not in known and part is not None]
+    return unknown or (["a norm on their outputs"] if getattr(module, "has_post_expert_norm", False) else [])
+
+
 def host_operands(module: nn.Module, weight_on_input: bool = False) -> Operands | str:
     """Views of a transformers experts module's weights, FP16 and FP32 ones included, or the reason for none."""
     inward_name = _inward_name(module)
     inward, outward = getattr(module, inward_name, None), getattr(module, "down_proj", None)
     if not (isinstance(inward, Tensor) and isinstance(outward, Tensor) and inward.dim() == outward.dim() == 3):
         return "the experts are not held as stacked tensors"
-    if type(outward) not in (Tensor, nn.Parameter) and hasattr(outward, "__tensor_flatten__"):
+    if not is_plain_tensor(outward):
         return "the weights are sharded, or wrapped by another library"
+    if others := _unknown_parts(module, inward_name):
+        return f"the experts also use {others[0]}"
 
     gated, interleaved = inward_name == "gate_up_proj", not getattr(module, "is_concatenated", True)
     fused, down = _matrices(module, inward_name), _matrices(module, "down_proj")
@@ -123,18 +138,22 @@ def runnable_operands(module: nn.Module, weight_on_input: bool = False) -> Opera
 
 
 def is_packed(module: nn.Module) -> bool:
-    weights = module.down.weights if isinstance(module, Experts) else module.down_proj
-    return weights.dtype != torch.bfloat16
+    weights = module.down.weights if isinstance(module, Experts) else getattr(module, "down_proj", None)
+    return isinstance(weights, Tensor) and weights.dtype not in FLOATS
 
 
 def _forward(host: Callable[..., Tensor], module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    # The host's kernels for packed weights come from the Hub, so the operator keeps those at any size.
+    packed = is_packed(module)
+    if x.shape[0] > max_tokens() and not packed:
+        lay_out(module)  # now, since the decode steps that follow may be compiled
+        return host(module, x, ids, weights)
     operands = runnable_operands(module) if ids.shape[-1] <= abi.MAX_TOP_K else "top-k is too large"
     if isinstance(operands, str):
         if not torch.compiler.is_compiling():
             warnings.warn(f"warpdecode leaves {type(module).__name__} to transformers: {operands}", stacklevel=1)
         return host(module, x, ids, weights)
-    # The host's kernels for packed weights come from the Hub, so the operator keeps those at any size.
-    if not is_packed(module) and (x.shape[0] > max_tokens() or ops.needs_gradients(x, weights, *operands.tensors)):
+    if ops.needs_gradients(x, weights, *operands.tensors) and not packed:
         return host(module, x, ids, weights)
     return ops.experts(x, ids, weights, *operands)
 

@@ -15,7 +15,7 @@ from .experts import NAME
 class _EveryTokenExperts(Experts):
     """For Llama 4, whose block hands every expert its own weighted copy of the tokens."""
 
-    def forward(self, x: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, *_: Any) -> Tensor:
         count = self.up.weights.shape[0]
         ids = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)[:, None]
         return super().forward(x, ids, torch.ones_like(ids, dtype=torch.float32))
@@ -52,14 +52,14 @@ class Placeholder(nn.Module):
 
 
 @register_quantization_config(NAME)
-class PackedConfig(QuantizationConfigMixin):  # type: ignore[misc]
+class PackedConfig(QuantizationConfigMixin):
     def __init__(self, layer_bytes: int = 0, **_: Any) -> None:
         self.quant_method = NAME
         self.layer_bytes = layer_bytes
 
 
 @register_quantizer(NAME)
-class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
+class PackedQuantizer(HfQuantizer):
     """Keeps transformers from building BF16 experts, and from saving a file that nothing could load."""
 
     is_compileable = True

@@ -51,7 +51,7 @@ def _obstacle(config: Any, is_fp8: bool) -> str | None:
     )
 
 
-class WarpdecodeExperts(TritonExperts):  # type: ignore[misc]
+class WarpdecodeExperts(TritonExperts):
     @staticmethod
     def is_supported_config(
         cls: Any,

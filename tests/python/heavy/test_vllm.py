@@ -55,17 +55,15 @@ def softmax_top_k(hidden_states, gating_output, topk, renormalize):
 
 def build(format="bf16", ours=None, top_k=K, **options):
     """vLLM's layer, filled through its weight loader, and the same experts for the reference."""
-    gated = options.get("activation") != "relu2_no_mul"
     gate, up, down = (random_matrices(*shape, "cpu") for shape in ((WIDTH, H), (WIDTH, H), (H, WIDTH)))
-    experts = wd.Experts(gate if gated else None, up, down, **(ours or {})).quantized(format)
+    experts = wd.Experts(gate, up, down, **(ours or {})).quantized(format)
     if format == "fp8":
         options["quant_config"] = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
     layer = FusedMoEFactory(
         E, top_k, H, WIDTH, params_dtype=torch.bfloat16, prefix="moe", custom_routing_function=softmax_top_k, **options
     )
     held = layer.routed_experts
-    shards = {"w1": experts.gate, "w3": experts.up} if gated else {"w1": experts.up}
-    for shard, projection in (shards | {"w2": experts.down}).items():
+    for shard, projection in {"w1": experts.gate, "w3": experts.up, "w2": experts.down}.items():
         name = "w2_weight" if shard == "w2" else "w13_weight"
         planes = {name: projection.weights.view(getattr(held, name).dtype), f"{name}_scale_inv": projection.scales}
         for key, tensor in planes.items():
@@ -75,26 +73,25 @@ def build(format="bf16", ours=None, top_k=K, **options):
     return layer, experts
 
 
-def check_layer(layer, experts, config, top_k=K, tokens=5):
+def check_layer(layer, experts, config, tokens=5):
     x, logits = random_batch(tokens)[0], torch.randn(tokens, E)
-    weights, ids = softmax_top_k(x, logits, top_k, False)
+    weights, ids = softmax_top_k(x, logits, K, False)
     with set_forward_context(None, config, num_tokens=tokens):
-        assert_close(layer(x.clone(), logits), reference_experts(experts, x, ids, weights), 6e-3)
+        assert_close(layer(x.clone(), logits), reference_experts(experts, x, ids, weights))
 
 
 def kernel_of(layer):
     return layer.routed_experts.quant_method.moe_kernel
 
 
-def apply_kernel(layer, x, ids, weights, experts=slice(None), expert_map=None):
-    held = layer.routed_experts
+def apply_kernel(layer, x, ids, weights, w1, w2, activation=MoEActivation.SILU, expert_map=None):
     return kernel_of(layer).apply(
         hidden_states=x,
-        w1=held.w13_weight[experts],
-        w2=held.w2_weight[experts],
+        w1=w1,
+        w2=w2,
         topk_weights=weights,
-        topk_ids=ids,
-        activation=held.activation,
+        topk_ids=ids.int(),
+        activation=activation,
         global_num_experts=E,
         expert_map=expert_map,
         apply_router_weight_on_input=False,
@@ -113,7 +110,6 @@ def test_vllms_layer_reaches_the_operator(config, format, library_calls):
     ("theirs", "ours"),
     [
         ({"activation": "gelu_tanh"}, "geglu_tanh"),
-        ({"activation": "relu2_no_mul"}, "relu2"),
         ({"swiglu_limit": 0.5}, wd.Activation(limit=0.5)),
         (
             {"activation": "swigluoai_uninterleave", "swiglu_limit": 0.5, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
@@ -136,8 +132,20 @@ def test_interleaved_rows_with_biases(config):
     )
 
 
+def test_experts_with_no_gate(config):
+    """vLLM builds no such layer on a CPU, so this drives its modular kernel."""
+    (layer, gated), batch = build(), random_batch(3)
+    y = apply_kernel(layer, *batch, gated.up.weights, gated.down.weights, MoEActivation.RELU2_NO_MUL)
+    assert_close(y, reference_experts(wd.Experts(None, gated.up, gated.down, activation="relu2"), *batch))
+
+
 def test_a_weight_on_the_input_is_applied_once(config):
-    check_layer(*build(ours={"weight_on_input": True}, top_k=1, apply_router_weight_on_input=True), config, top_k=1)
+    layer, experts = build(top_k=1, apply_router_weight_on_input=True)
+    x, logits = random_batch(5)[0], torch.randn(5, E)
+    weights, ids = softmax_top_k(x, logits, 1, False)
+    expected = reference_experts(experts, x * weights.bfloat16(), ids, torch.ones_like(weights))  # as vLLM rounds it
+    with set_forward_context(None, config, num_tokens=5):
+        assert_close(layer(x, logits), expected)
 
 
 def test_padding_rows_and_expert_maps(config):
@@ -146,7 +154,8 @@ def test_padding_rows_and_expert_maps(config):
     total = 0
     for rank in range(2):
         expert_map = experts.expert_shard(rank, 2).expert_map
-        total = total + apply_kernel(layer, x, ids.int(), weights, slice(4 * rank, 4 * rank + 4), expert_map).float()
+        w1, w2 = (whole.chunk(2)[rank] for whole in (layer.routed_experts.w13_weight, layer.routed_experts.w2_weight))
+        total = total + apply_kernel(layer, x, ids, weights, w1, w2, expert_map=expert_map).float()
     assert not total[4:].any()
     assert_close(total, reference_experts(experts, x, ids, weights))
 
