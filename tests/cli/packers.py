@@ -133,7 +133,7 @@ def deepseek_v4_fp4(weights):
 
 
 def _rounded_to_groups(weights, group, symmetric):
-    """Weights on a 4-bit grid, with their scales and zero points [N, K/group]. Choosing them is not the packers' job."""
+    """Weights on a 4-bit grid, with their scales and zero points [N, K/group]."""
     groups = weights.float().unflatten(1, (-1, group))
     scales = (groups.abs().amax(-1) / 7).half().float()
     zeros = torch.full_like(scales, 8) if symmetric else torch.randint_like(scales, 5, 12)
