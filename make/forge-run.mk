@@ -1,0 +1,29 @@
+LLAMA := $(DEPS)/llama
+LIVE_TEST = env WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
+
+.PHONY: warpforge forge-example bench-planner test-slurm test-llama
+
+warpforge: configure python-deps sandbox-deps
+	cmake --build $(BUILD) --parallel $(JOBS) --target warpforge
+
+forge-example: warpforge ## Optimise the CPU example problems, in about a minute
+	$(BUILD)/warpforge run problems/cpu --out $(BUILD)/example --attempts 24
+
+bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
+	cmake --build $(BUILD) --parallel $(JOBS) --target forge_planner_bench
+	$(BUILD)/forge_planner_bench
+
+test-slurm: warpforge ## Run warpforge through a real one-node Slurm (needs root and Debian's Slurm)
+	@command -v slurmctld slurmd >/dev/null || { echo "apt-get install slurmctld slurmd slurm-client iproute2"; exit 1; }
+	unshare --net $(LIVE_TEST) tests/forge/live/slurm.py
+
+test-llama: warpforge $(LLAMA)/model.gguf ## Run the model worker against llama.cpp's server (needs micromamba or conda)
+	LLAMA_SERVER=$(LLAMA)/bin/llama-server LLAMA_MODEL=$(LLAMA)/model.gguf $(LIVE_TEST) tests/forge/live/llama.py
+
+$(LLAMA)/bin/llama-server:
+	bash -c 'source scripts/common.sh; conda_install $(LLAMA) "llama.cpp=*=cpu*" || die "llama.cpp was not installed"'
+
+$(LLAMA)/model.gguf: | $(LLAMA)/bin/llama-server python-deps
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(LLAMA)/python gguf==0.19.0
+	PYTHONPATH=$(LLAMA)/python $(PYTHON) tests/forge/live/to_gguf.py $@.partial
+	mv $@.partial $@

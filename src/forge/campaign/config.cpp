@@ -1,0 +1,240 @@
+#include "forge/campaign/config.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "forge/campaign/run.h"
+#include "forge/problem/json.h"
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+constexpr int kVersion = 1;
+constexpr int kMaxThreads = 1024;
+constexpr double kMaxSeconds = 1e9;
+constexpr int kMaxCount = 1'000'000'000;
+
+// An object that refuses the members nobody asks for: a misspelt budget must not mean no budget.
+class Section {
+ public:
+  explicit Section(Field field) : field_(std::move(field)) {}
+
+  Field operator[](const std::string& name) {
+    known_.push_back(name);
+    return field_[name];
+  }
+
+  template <class T>
+  void number(const std::string& name, T& value, double least, double most) {
+    const Field member = (*this)[name];
+    if (!member) return;
+    if (member.number() < least || member.number() > most) {
+      member.reject(fmt::format("expected a number from {} to {}, found {}", least, most, member.json()));
+    }
+    value = static_cast<T>(std::is_integral_v<T> ? static_cast<double>(member.count()) : member.number());
+  }
+
+  void text(const std::string& name, std::string& value) { value = (*this)[name].text_or(value); }
+
+  void finish() const {
+    if (!field_) return;
+    for (const Field& member : field_.members()) {
+      if (std::ranges::find(known_, member.key()) == known_.end()) {
+        member.reject("unknown field; expected one of " + join(known_, ", "));
+      }
+    }
+  }
+
+ private:
+  Field field_;
+  std::vector<std::string> known_;
+};
+
+// The index of the field's text among `names`.
+std::size_t one_of(const Field& field, const std::vector<std::string>& names) {
+  const auto found = std::ranges::find(names, field.text());
+  if (found == names.end()) field.reject(fmt::format("expected {}, found {}", join(names, " or "), field.json()));
+  return found - names.begin();
+}
+
+std::string read_language(const Field& field, const std::string& name) {
+  Solution probe;
+  probe.languages = {name};
+  if (!probe.needs_gpu() && name != "cpp" && name != "pytorch") {
+    field.reject(fmt::format("unknown language \"{}\"; try cuda_cpp, cute_dsl or cpp", name));
+  }
+  return name;
+}
+
+Endpoint read_endpoint(Section& section) {
+  Endpoint endpoint;
+  endpoint.api = static_cast<Endpoint::Api>(one_of(section["api"], {"openai", "anthropic"}));
+  const Field url = section["url"];
+  endpoint.url = url.name();
+  if (!endpoint.url.starts_with("http://") && !endpoint.url.starts_with("https://")) {
+    url.reject("must start with http:// or https://");
+  }
+  if (contains(split(endpoint.url, '/').at(2), "@")) url.reject("must hold no password: use api_key_env");
+  endpoint.model = section["model"].name();
+  const Field key = section["api_key_env"];
+  endpoint.api_key_env = key.text_or("");
+  const auto in_name = [](unsigned char c) { return std::isupper(c) != 0 || std::isdigit(c) != 0 || c == '_'; };
+  if (!std::ranges::all_of(endpoint.api_key_env, in_name)) {
+    key.reject("expected the NAME of an environment variable, in capitals, and not the key itself");
+  }
+  section.number("max_tokens", endpoint.max_tokens, 1, kMaxCount);
+  const Field context = section["context_tokens"];
+  endpoint.context_tokens = context ? context.count() : endpoint.context_tokens;
+  if (endpoint.context_tokens <= endpoint.max_tokens) {
+    context.reject(fmt::format("must be more than max_tokens, which is {}", endpoint.max_tokens));
+  }
+  endpoint.stream = section["stream"].boolean_or(endpoint.stream);
+  section.number("retries", endpoint.retries, 0, 100);
+  section.number("timeout_seconds", endpoint.timeout_seconds, 0.001, kMaxSeconds);
+  section.text("anthropic_version", endpoint.anthropic_version);
+  if (const Field extra = section["extra_body"]; extra && !extra.members().empty()) endpoint.extra_body = extra.json();
+  return endpoint;
+}
+
+TeamConfig read_team(const Field& field) {
+  using Kind = TeamConfig::Kind;
+  Section section(field);
+  TeamConfig team;
+  const Field kind = section["kind"];
+  team.kind = static_cast<Kind>(one_of(kind, {"search", "model", "agent", std::string(kManualTeam)}));
+  team.name = kind.text();
+  if (team.kind == Kind::kManual) {
+    team.count = 0;
+    section.finish();
+    return team;
+  }
+  const Field name = section["name"];
+  team.name = name.text_or(team.name);
+  if (!is_worker_name(team.name) || team.name == kManualTeam) name.reject(kWorkerNameRule);
+  section.number("count", team.count, 1, kMaxThreads);
+  section.number("max_faults", team.max_faults, 1, kMaxCount);
+  if (team.kind == Kind::kSearch) {
+    section.number("seed", team.seed, 0, kMaxCount);
+  } else {
+    team.attempts_per_turn = team.kind == Kind::kModel ? 4 : 8;
+    section.number("attempts_per_turn", team.attempts_per_turn, 1, kMaxCount);
+  }
+  if (team.kind == Kind::kModel) team.endpoint = read_endpoint(section);
+  if (team.kind == Kind::kAgent) {
+    const Field command = section["command"];
+    team.command = command.texts();
+    if (team.command.empty()) command.reject("expected the program and its arguments, as a list");
+    section.number("turn_seconds", team.turn_seconds, 0.001, kMaxSeconds);
+  }
+  section.finish();
+  return team;
+}
+
+std::vector<TeamConfig> read_teams(const Field& field) {
+  std::vector<TeamConfig> teams;
+  std::set<std::string> names;
+  for (const Field& item : field.items()) {
+    teams.push_back(read_team(item));
+    if (!names.insert(teams.back().name).second) {
+      item.reject(fmt::format("two entries are named \"{}\": give each its own name", teams.back().name));
+    }
+  }
+  return teams;
+}
+
+void read_local(Section& section, ExecutorConfig& executor) {
+  if (const Field gpus = section["gpus"]) {
+    for (const Field& gpu : gpus.items()) {
+      if (std::ranges::count(executor.gpus, gpu.text_or_number()) > 0) gpu.reject("this GPU is listed twice");
+      executor.gpus.push_back(gpu.text_or_number());
+    }
+    if (executor.device == "cpu") gpus.reject("the device is the CPU");
+  }
+  JudgeOptions& judge = executor.judge;
+  judge.compiled_baseline = section["compiled_baseline"].boolean_or(judge.compiled_baseline);
+  section.number("timing_seconds", judge.timing_seconds, 0, kMaxSeconds);
+  section.number("timeout_seconds", judge.timeout_seconds, 0.001, kMaxSeconds);
+}
+
+ExecutorConfig read_executor(const Field& field) {
+  using Kind = ExecutorConfig::Kind;
+  Section section(field);
+  ExecutorConfig executor;
+  if (const Field kind = section["kind"])
+    executor.kind = static_cast<Kind>(one_of(kind, {"local", "slurm", "offline"}));
+  std::vector<std::string> devices = {"cuda", "cpu"};
+  if (executor.kind == Kind::kLocal) devices.insert(devices.begin(), "auto");
+  const Field device = section["device"];
+  executor.device = devices.at(device ? one_of(device, devices) : 0);
+  section.text("hardware", executor.hardware);
+  section.number("parallel", executor.parallel, 1, kMaxThreads);
+  if (executor.kind == Kind::kLocal) {
+    read_local(section, executor);
+  } else {
+    section.text("arch", executor.arch);
+  }
+  if (executor.kind == Kind::kSlurm) {
+    const Field sbatch = section["sbatch"];
+    // Either way no other job shares the device while it is timed.
+    executor.sbatch = {executor.device == "cuda" ? "--gpus=1" : "--exclusive"};
+    if (sbatch) executor.sbatch = sbatch.texts();
+    executor.judge_command = section["judge_command"].texts();
+    section.number("poll_seconds", executor.poll_seconds, 0.01, 3600);
+  }
+  section.finish();
+  return executor;
+}
+
+void read_terms(Section& root, Terms& terms) {
+  Section budget(root["budget"]);
+  budget.number("attempts", terms.budget.attempts, 1, kMaxCount);
+  budget.number("seconds", terms.budget.seconds, 0.001, kMaxSeconds);
+  budget.number("tokens", terms.budget.tokens, 1, 1e15);
+  budget.finish();
+  Section planner(root["planner"]);
+  planner.number("near_bound", terms.policy.near_bound, 0.01, 2);
+  planner.number("patience", terms.policy.patience, 1, kMaxCount);
+  planner.number("min_gain", terms.policy.min_gain, 0, 1);
+  planner.number("min_attempts", terms.policy.min_attempts, 0, kMaxCount);
+  planner.number("max_pending", terms.policy.max_pending, 1, kMaxCount);
+  planner.finish();
+}
+
+void read_languages(Section& root, const fs::path& folder, Config& config) {
+  if (const Field languages = root["languages"]) {
+    for (const Field& item : languages.items()) config.languages.push_back(read_language(item, item.text()));
+  }
+  const Field references = root["references"];
+  if (!references) return;
+  for (const Field& member : references.members()) {
+    const std::string language = member.key() == "all" ? "all" : read_language(member, member.key());
+    for (const std::string& path : member.texts()) config.references[language].push_back(folder / path);
+  }
+}
+
+}  // namespace
+
+Config parse_config(const std::string& text, const fs::path& file) {
+  Config config;
+  if (text.empty() && file.empty()) return config;
+  config.terms.config = text;
+  config.terms.config_file = fs::absolute(file);
+  const fs::path folder = fs::absolute(file).parent_path();
+  const Field document = Field::parse(text, file.string());
+  if (!document) document.reject("expected an object");
+  Section root(document);
+  if (const Field version = root["version"]; version && version.count() != kVersion) {
+    version.reject(fmt::format("this warpforge reads version {}", kVersion));
+  }
+  if (const Field workers = root["workers"]) config.teams = read_teams(workers);
+  config.executor = read_executor(root["executor"]);
+  read_terms(root, config.terms);
+  read_languages(root, folder, config);
+  if (const Field protocol = root["protocol"]) config.protocol = folder / protocol.name();
+  root.finish();
+  return config;
+}
+
+}  // namespace wd::forge

@@ -1,0 +1,54 @@
+// A run's config file: docs/forge-run.md lists every field.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "forge/campaign/ledger/records.h"
+#include "forge/campaign/model/endpoint.h"
+#include "forge/judge/judge.h"
+
+namespace wd::forge {
+
+struct TeamConfig {
+  enum class Kind : std::uint8_t { kSearch, kModel, kAgent, kManual };
+  Kind kind = Kind::kSearch;
+  std::string name = "search";
+  int count = 1;
+  int attempts_per_turn = 1;
+  int max_faults = 5;                // in a row, before a worker retires
+  std::uint64_t seed = 1;            // kSearch
+  Endpoint endpoint;                 // kModel
+  std::vector<std::string> command;  // kAgent
+  double turn_seconds = 1800;        // kAgent
+};
+
+struct ExecutorConfig {
+  enum class Kind : std::uint8_t { kLocal, kSlurm, kOffline };
+  Kind kind = Kind::kLocal;
+  std::string device = "auto";
+  std::string arch = "sm_90a";  // kSlurm and kOffline
+  std::string hardware;
+  int parallel = 0;                        // 0: as suits the kind
+  std::vector<std::string> gpus;           // kLocal
+  JudgeOptions judge;                      // kLocal
+  std::vector<std::string> sbatch;         // kSlurm
+  std::vector<std::string> judge_command;  // kSlurm; empty: this program's batch-judge
+  double poll_seconds = 5;                 // kSlurm
+};
+
+struct Config {
+  Terms terms;
+  std::vector<TeamConfig> teams = {TeamConfig{}};
+  ExecutorConfig executor;
+  std::vector<std::string> languages;                       // none: any
+  std::map<std::string, std::vector<fs::path>> references;  // by language, or "all"
+  fs::path protocol;                                        // empty: the built-in one
+};
+
+// No text and no file give the defaults. Paths start at the file's folder. Throws wd::Error, naming the line and field.
+Config parse_config(const std::string& text, const fs::path& file);
+
+}  // namespace wd::forge

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "forge/campaign/report/summary.h"
+#include "forge/campaign/run.h"
+
+namespace wd::forge {
+
+// Writes both CSV files, best/ and the page into the run's folder, and returns the page's path.
+fs::path write_report(Run& run);
+
+// One file that loads nothing and runs no script.
+std::string report_page(Run& run, const Summary& summary);
+
+}  // namespace wd::forge

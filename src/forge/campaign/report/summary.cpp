@@ -1,0 +1,51 @@
+#include "forge/campaign/report/summary.h"
+
+#include <algorithm>
+#include <map>
+
+#include "measure/statistics.h"
+
+namespace wd::forge {
+namespace {
+
+Totals totals_of(const std::vector<ProblemResult>& results) {
+  Totals totals;
+  if (results.empty()) return totals;
+  std::vector<double> speedups;
+  std::vector<double> scores;
+  for (const ProblemResult& result : results) {
+    speedups.push_back(result.solved() ? result.best.speedup : 1);
+    scores.push_back(result.best.sol_score);
+  }
+  totals.problems = static_cast<int>(results.size());
+  totals.solved = static_cast<int>(std::ranges::count_if(results, &ProblemResult::solved));
+  totals.speedup = measure::geometric_mean(speedups);
+  const auto over_baseline = std::ranges::count_if(speedups, [](double speedup) { return speedup > 1; });
+  totals.share_over_baseline = static_cast<double>(over_baseline) / totals.problems;
+  totals.median_sol = measure::median(scores);
+  return totals;
+}
+
+}  // namespace
+
+Summary summarise(Ledger& ledger) {
+  Summary summary;
+  ledger.snapshot([&] {
+    summary.run = ledger.run();
+    summary.workers = ledger.workers();
+    std::map<Id, std::vector<Track>> tracks;
+    for (Track& track : ledger.tracks()) tracks[track.problem].push_back(std::move(track));
+    for (const ProblemRecord& problem : ledger.problems()) {
+      ProblemResult result{problem, tracks[problem.id], {}};
+      for (const Track& track : result.tracks) {
+        const bool fastest = track.best != 0 && (!result.solved() || track.latency_ms < result.best.latency_ms);
+        if (fastest) result.best = ledger.attempt(track.best);
+      }
+      summary.results.push_back(std::move(result));
+    }
+  });
+  summary.totals = totals_of(summary.results);
+  return summary;
+}
+
+}  // namespace wd::forge

@@ -1,0 +1,38 @@
+// A run's results, one for each problem, and their totals.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "forge/campaign/ledger/ledger.h"
+
+namespace wd::forge {
+
+struct ProblemResult {
+  ProblemRecord problem;
+  std::vector<Track> tracks;
+  Attempt best;  // the fastest in any language; its id is 0 if the problem is unsolved
+
+  [[nodiscard]] bool solved() const { return best.id != 0; }
+  [[nodiscard]] std::string artifact() const { return fs::path(problem.name).filename(); }
+};
+
+// Over every problem. An unsolved one keeps its baseline: it counts as 1x, as not over the baseline, and as SOL 0.
+struct Totals {
+  int problems = 0;
+  int solved = 0;
+  double speedup = 1;  // the geometric mean
+  double share_over_baseline = 0;
+  double median_sol = 0;
+};
+
+struct Summary {
+  RunRecord run;
+  std::vector<ProblemResult> results;
+  std::vector<WorkerRecord> workers;
+  Totals totals;
+};
+
+Summary summarise(Ledger& ledger);
+
+}  // namespace wd::forge

@@ -1,0 +1,176 @@
+#include "forge/campaign/workers/briefing.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "forge/campaign/resources.h"
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+constexpr std::size_t kListedWorkloads = 48;
+constexpr std::size_t kListedAttempts = 30;
+constexpr std::size_t kMaxFeedbackBytes = 12'000;
+constexpr std::string_view kProtocolFile = "PROTOCOL.md";
+
+std::string fenced(std::string_view text) {
+  std::string fence = "```";
+  while (contains(text, fence)) fence += '`';
+  return fmt::format("{0}\n{1}\n{0}\n", fence, trim(text));
+}
+
+std::string listing(const Solution& solution) {
+  std::string text;
+  for (const Source& source : solution.sources) text += fmt::format("\n`{}`:\n{}", source.path, fenced(source.content));
+  return text;
+}
+
+std::string signature(const std::vector<TensorSpec>& tensors, std::string_view role) {
+  std::string text;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorSpec& tensor = tensors[i];
+    text += fmt::format("- {}[{}] `{}`: {} {}\n", role, i, tensor.name, name_of(tensor.dtype),
+                        tensor.scalar ? "scalar" : "[" + join(tensor.shape, ", ") + "]");
+  }
+  return text;
+}
+
+std::string fixed_axes(const Definition& definition) {
+  std::string text;
+  for (const Axis& axis : definition.axes) {
+    if (axis.kind == Axis::Kind::kConst) text += fmt::format("- {} = {}\n", axis.name, axis.value);
+    if (axis.kind == Axis::Kind::kExpr) text += fmt::format("- {} = {}\n", axis.name, axis.expression);
+  }
+  return text;
+}
+
+std::string problem_section(Run& run, const Track& track) {
+  const Definition& definition = run.problem_of(track.id).definition;
+  const Target target = run.target();
+  const bool on_gpu = target.device == Device::kCuda;
+  const std::string any = on_gpu ? "any of cuda_cpp, cute_dsl, triton, pytorch" : "cpp (or pytorch)";
+  return fmt::format("# Task: {}\n\n{}\n\nDevice: {}. Language: {}.\n\n{}{}{}\n## Reference\n\n{}", track.name,
+                     definition.description,
+                     trim(fmt::format("{} {} {}", on_gpu ? "GPU" : "CPU", run.ledger().run().hardware, target.arch)),
+                     track.language.empty() ? any : track.language, signature(definition.inputs, "inputs"),
+                     signature(definition.outputs, "outputs"), fixed_axes(definition), fenced(definition.reference));
+}
+
+std::string workloads_section(const Problem& problem) {
+  std::string text = fmt::format("\n## Workloads ({})\n\n", problem.workloads.size());
+  for (std::size_t i = 0; i < std::min(problem.workloads.size(), kListedWorkloads); ++i) {
+    const Workload& workload = problem.workloads[i];
+    text += fmt::format("- {} (atol {:g}, rtol {:g})\n", describe(problem.definition, workload),
+                        workload.tolerance.max_atol, workload.tolerance.max_rtol);
+  }
+  return text;
+}
+
+std::string baseline_section(const Rules& rules) {
+  if (rules.baseline) return "\n## Baseline\n" + listing(*rules.baseline);
+  return fmt::format("\n## Baseline\n\nThe reference, {}.\n",
+                     rules.eager_baseline ? "as written" : "eager or under torch.compile, whichever is faster");
+}
+
+std::string best_section(Run& run, const Track& track) {
+  if (track.best == 0) return "\n## Best so far\n\nNo candidate has passed yet.\n";
+  return "\n## Best so far\n\n" + feedback_on(run, run.ledger().attempt(track.best)) +
+         listing(run.solution_of(track.best));
+}
+
+std::string history_section(Run& run, const Track& track) {
+  const std::vector<Attempt> attempts = run.ledger().attempts_of(track.id);
+  if (attempts.empty()) return "";
+  std::string text = fmt::format("\n## Attempts so far ({}, newest first)\n\n", attempts.size());
+  for (std::size_t i = 1; i <= std::min(attempts.size(), kListedAttempts); ++i) {
+    const Attempt& attempt = attempts[attempts.size() - i];
+    text += fmt::format("- {} by {}: {} -> {}\n", attempt.id, attempt.worker,
+                        attempt.note.empty() ? "(no note)" : attempt.note, attempt.summary());
+  }
+  return text;
+}
+
+}  // namespace
+
+void install_documents(const Run& run) {
+  const Config& config = run.config();
+  const std::string protocol =
+      config.protocol.empty() ? std::string(resource("protocol.md")) : read_text(config.protocol);
+  std::map<fs::path, std::string> copies;
+  for (const auto& [language, paths] : config.references) {
+    for (const fs::path& path : paths) {
+      require(copies.emplace(language / path.filename(), read_text(path)).second,
+              "two reference documents for {} are named {}", language, path.filename().string());
+    }
+  }
+  write_file(run.folder() / kProtocolFile, protocol);
+  fs::remove_all(run.folder() / "references");
+  for (const auto& [path, text] : copies) write_file(run.folder() / "references" / path, text);
+}
+
+std::string protocol_of(const Run& run) { return read_text(run.folder() / kProtocolFile); }
+
+std::vector<Source> references_for(const Run& run, const std::string& language) {
+  std::vector<Source> documents;
+  for (const auto& [audience, paths] : run.config().references) {
+    if (audience != "all" && audience != language && !language.empty()) continue;
+    for (const fs::path& path : paths) {
+      const fs::path name = "references" / (audience / path.filename());
+      documents.push_back({name, read_text(run.folder() / name)});
+    }
+  }
+  return documents;
+}
+
+std::string task_for(Run& run, const Track& track, std::size_t max_bytes) {
+  const Problem& problem = run.problem_of(track.id);
+  std::vector<std::string> sections = {problem_section(run, track), workloads_section(problem),
+                                       baseline_section(problem.rules), best_section(run, track),
+                                       history_section(run, track)};
+  // The least needed give way first; the problem itself never does.
+  constexpr std::size_t kStubBytes = 160;
+  for (const std::size_t index : {4, 2, 1, 3}) {
+    const std::size_t size = join(sections, "").size();
+    std::string& section = sections[index];
+    if (size <= max_bytes) break;
+    section = shorten(section, std::max(kStubBytes, section.size() - std::min(section.size(), size - max_bytes)));
+  }
+  return join(sections, "");
+}
+
+std::string feedback_on(Run& run, const Attempt& attempt) {
+  std::string text =
+      fmt::format("Attempt {} on {}: {}\n", attempt.id, run.ledger().track(attempt.track).label(), attempt.summary());
+  if (attempt.tries > 0 && !attempt.settled() && !attempt.reason.empty()) {
+    text += fmt::format("It is queued again: {}.\n", attempt.reason);
+  }
+  if (const std::optional<Verdict> verdict = run.ledger().last_verdict(attempt.id)) {
+    text += "\n" + fenced(shorten(to_table(*verdict), kMaxFeedbackBytes));
+  }
+  return printable(text);
+}
+
+fs::path prepare_work_folder(Run& run, const WorkerRecord& worker) {
+  const Track track = run.ledger().track(worker.track);
+  const Problem& problem = run.problem_of(track.id);
+  fs::path folder = run.folder() / "work" / worker.name / track.name / track.language;
+  write_file(folder / kProtocolFile, protocol_of(run));
+  write_file(folder / "TASK.md", task_for(run, track));
+  write_file(folder / "problem" / "reference.py", problem.definition.reference);
+  for (const char* name : {"definition.json", "workload.jsonl"}) {
+    write_file(folder / "problem" / name, read_text(problem.directory / name));
+  }
+  if (track.best != 0) write_solution(run.solution_of(track.best), folder / "best");
+  for (const Source& document : references_for(run, track.language))
+    write_file(folder / document.path, document.content);
+  return folder;
+}
+
+void write_solution(const Solution& solution, const fs::path& folder) {
+  fs::remove_all(folder / "src");
+  write_file(folder / "solution.json", to_json(solution));
+  for (const Source& source : solution.sources) write_file(folder / "src" / source.path, source.content);
+}
+
+}  // namespace wd::forge

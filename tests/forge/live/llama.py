@@ -1,0 +1,69 @@
+"""Real exchanges with llama.cpp's server on loopback, over both APIs. `make test-llama` fetches it and a model."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from harness import background, decisions, output_of, run_command, status
+
+KEY = "made-up-for-this-test"
+CONTEXT = 2560
+APIS = ["openai", "anthropic"]
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ["LLAMA_TEST_KEY"] = KEY
+    server = [os.environ["LLAMA_SERVER"], "--model", os.environ["LLAMA_MODEL"], "--host", "127.0.0.1", "--port", port]
+    options = ["--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1, "--temp", 0, "--api-key", KEY]
+    # No waiting for it: the worker must ride out the refusals and the 503s while the model loads.
+    with background(tmp_path_factory.mktemp("llama") / "log", *server, *options):
+        yield f"http://127.0.0.1:{port}"
+
+
+def command(folder: Path, worker: dict[str, Any], **config: Any) -> list[object]:
+    model = {"kind": "model", "model": "small", "api_key_env": "LLAMA_TEST_KEY", "attempts_per_turn": 2}
+    settings = {"workers": [model | worker], "executor": {"device": "cpu"}, "planner": {"patience": 1}}
+    return run_command(folder, settings | config)
+
+
+def transcript(folder: Path) -> str:
+    return "".join(path.read_text() for path in sorted((folder / "run/logs").iterdir()))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("api", APIS)
+def test_a_reply_is_judged_and_its_verdict_goes_back(tmp_path: Path, url: str, api: str, stream: bool) -> None:
+    # A model this small rambles under the full protocol; under a short one it writes a block of code.
+    (tmp_path / "short.md").write_text("Answer with one short C++ function, in a fenced code block, and nothing else.")
+    worker = {"api": api, "url": url, "stream": stream, "max_tokens": 400}
+    output_of(*command(tmp_path, worker, protocol="short.md"))
+    print(transcript(tmp_path)[-1500:], decisions(tmp_path))
+    assert status(tmp_path)["attempts"] >= 1
+    assert status(tmp_path)["tokens"] > 400
+    assert "==== to the model\nAttempt 1 on swiglu" in transcript(tmp_path)
+    assert "fault" not in decisions(tmp_path)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_overflow_is_shortened_and_a_cut_reply_is_not_compiled(tmp_path: Path, url: str, api: str) -> None:
+    (tmp_path / "guide.md").write_text("Unroll the loop. " * CONTEXT)
+    output_of(*command(tmp_path, {"api": api, "url": url, "max_tokens": 4}, references={"all": ["guide.md"]}))
+    assert "cut off at its token limit" in transcript(tmp_path)
+    assert status(tmp_path)["attempts"] == 0
+    assert "fault" not in decisions(tmp_path)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_wrong_key_retires_the_worker(tmp_path: Path, url: str, api: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("LLAMA_TEST_KEY", "not-the-servers-key")
+    with pytest.raises(subprocess.CalledProcessError):
+        output_of(*command(tmp_path, {"api": api, "url": url}))
+    assert "retired" in decisions(tmp_path)
+    assert "answered 401" in decisions(tmp_path)
