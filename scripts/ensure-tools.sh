@@ -10,7 +10,7 @@ cmake_is_recent() {
 }
 
 compiler=${CXX:-c++}
-have "${compiler%% *}" || die "no C++ compiler was found. Install g++ 11 or later, or set CXX."
+have "${compiler%% *}" || die "no C++ compiler was found. Install g++ 12 or later, or set CXX."
 if ! cmake_is_recent || ! have ninja; then
   "$root/scripts/make-environment.sh" tools
   # Only these go on the PATH: the environment's python must not hide the user's.

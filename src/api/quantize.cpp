@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "api/context.h"
 #include "api/status.h"
@@ -50,6 +51,7 @@ Plane checked_dense(const wd_dense* pointer, const wd_matrices& matrices, const 
   require_pointer(given.data, kBytes, {name, "data"});
   const int64_t row_bytes = matrices.columns * kBytes;
   const int64_t row_stride = checked_stride(given.row_stride, row_bytes, row_bytes, kBytes, {name, "row_stride"});
+  require_range(row_stride, row_bytes, std::numeric_limits<int32_t>::max(), {name, "row_stride"});
   return {static_cast<const uint8_t*>(given.data),
           checked_stride(given.expert_stride, matrices.rows * row_stride, row_bytes, kBytes, {name, "expert_stride"}),
           row_stride};

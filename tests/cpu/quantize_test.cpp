@@ -101,6 +101,8 @@ TEST(QuantizeArguments, AreRefusedByName) {
   EXPECT_THAT(message(wd_dequantize(&context, &weights.shape, &projection, 1, 2, &dense)), HasSubstr("2 experts"));
   EXPECT_THAT(message(wd_dequantize(&context, &weights.shape, &projection, -1, 1, &dense)), HasSubstr("first_expert"));
   EXPECT_THAT(message(wd_quantize(&context, &weights.shape, nullptr, &projection)), HasSubstr("source is null"));
+  const wd_dense too_wide{sizeof too_wide, dense.data, 0, int64_t{1} << 32};
+  EXPECT_THAT(message(wd_quantize(&context, &weights.shape, &too_wide, &projection)), HasSubstr("source.row_stride"));
   projection.global_scales = nullptr;
   EXPECT_THAT(message(wd_quantize(&context, &weights.shape, &dense, &projection)), HasSubstr("target.global_scales"));
   weights.shape.columns = 30;
