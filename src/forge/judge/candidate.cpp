@@ -113,6 +113,12 @@ Call Candidate::call() {
   return call;
 }
 
+void Candidate::confirm() {
+  Request request;
+  request.kind = Request::Kind::kConfirm;
+  exchange(request, "", -1);
+}
+
 Candidate::Answer Candidate::exchange(Request request, const std::string& body, int fd) {
   request.ticket = secret();
   // The clock starts before the thaw, so it covers all that the candidate can do with these inputs.

@@ -28,6 +28,8 @@ class Candidate {
   void use_arena(int fd, std::int64_t bytes);
   void prepare(const Survey& survey, const Placement& placement, const std::vector<double>& scalars);
   Call call();
+  // That nothing has run since the call returned.
+  void confirm();
 
  private:
   struct Answer {

@@ -74,6 +74,8 @@ void add_runner_variables(Environment& environment, const JudgeOptions& options)
   // Idle OpenMP threads must not spin through the other process's call.
   environment["OMP_WAIT_POLICY"] = "passive";
   if (options.device == Device::kCpu) {
+    // Freed memory stays with the process. Otherwise temporaries are faulted in anew, in some runs and not in others.
+    environment["GLIBC_TUNABLES"] = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296";
     environment["CUDA_VISIBLE_DEVICES"] = "";
     return;
   }

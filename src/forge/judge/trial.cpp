@@ -152,6 +152,7 @@ class Trial {
                     fmt::format("The call changed input '{}'. Inputs are read-only.", tensors[i].name));
     }
     for (std::size_t i = 0; i < record.checkers.size(); ++i) record.checkers[i].check(found.outputs.at(i));
+    record.entrant.process.confirm();
   }
 
   void run_baseline(Record& baseline) {

@@ -118,6 +118,21 @@ std::string python_language(const std::string& source) {
   return imports("triton") ? "triton" : "pytorch";
 }
 
+// Those named by #include "..." that lie in the bare source's folder or under it.
+void add_included_headers(Solution& solution, const fs::path& folder) {
+  for (std::size_t i = 0; i < solution.sources.size() && i < kMaxSources; ++i) {
+    for (const std::string& line : split(solution.sources[i].content, '\n')) {
+      const std::vector<std::string> parts = split(line, '"');
+      if (parts.size() < 3 || trim(parts[0]) != "#include") continue;
+      const fs::path header = (fs::path(solution.sources[i].path).parent_path() / parts[1]).lexically_normal();
+      const bool known = std::ranges::find(solution.sources, header.string(), &Source::path) != solution.sources.end();
+      const bool is_header = contains(header.extension().string(), "h");
+      if (known || !is_header || !stays_inside(header) || !fs::is_regular_file(folder / header)) continue;
+      solution.sources.push_back({header, read_text(folder / header)});
+    }
+  }
+}
+
 }  // namespace
 
 bool Solution::uses(std::string_view language) const {
@@ -200,7 +215,9 @@ Solution solution_from_source(Source source, const Definition& definition) {
 Solution load_solution(const fs::path& path, const Definition& definition) {
   std::string text = read_text(path);
   if (path.extension() == ".json") return parse_solution(text, path.string());
-  return solution_from_source({path.filename(), std::move(text)}, definition);
+  Solution solution = solution_from_source({path.filename(), std::move(text)}, definition);
+  if (solution.binding != Binding::kPython) add_included_headers(solution, path.parent_path());
+  return solution;
 }
 
 Solution reference_solution(const Definition& definition) {

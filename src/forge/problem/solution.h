@@ -50,7 +50,7 @@ struct Solution {
 Solution parse_solution(const std::string& json, const std::string& origin);
 // A bare .cu, .cpp or .py source with the entry point `run`. Language, binding and calling style are read off it.
 Solution solution_from_source(Source source, const Definition& definition);
-// A solution.json or a bare source file.
+// A solution.json or a bare source file with the headers beside it that it includes.
 Solution load_solution(const fs::path& path, const Definition& definition);
 
 void validate(const Solution& solution);

@@ -3,6 +3,7 @@
 // The runner first sends a Reply, once the candidate has loaded. Then, for each call:
 //   kPrepare, followed by a wf_tensor for each argument   the arena still holds the last call's values
 //   kGo                                                   the arena now holds fresh inputs
+//   kConfirm                                              has anything happened since the call returned?
 // Each is answered by a Reply, followed by text: the fault, or the names of the kernels, one a line.
 #pragma once
 
@@ -17,7 +18,7 @@ inline constexpr int kRunnerChannelFd = 3;
 inline constexpr std::size_t kMaxReplyText = 16U << 10;
 
 struct Request {
-  enum class Kind : std::uint8_t { kPrepare, kGo };
+  enum class Kind : std::uint8_t { kPrepare, kGo, kConfirm };
   std::uint64_t ticket = 0;       // random, and repeated in the reply
   std::uint64_t arena_bytes = 0;  // with a new arena's descriptor attached; a tensor's `data` is its offset there
   std::int32_t input_count = 0;

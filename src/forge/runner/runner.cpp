@@ -50,7 +50,9 @@ class Server {
       state().outcome = Outcome::kOk;
       state().text.clear();
       try {
-        request_.kind == Request::Kind::kGo ? go() : prepare(bytes, message->attached.get());
+        if (request_.kind == Request::Kind::kPrepare) prepare(bytes, message->attached.get());
+        if (request_.kind == Request::Kind::kGo) go();
+        if (request_.kind == Request::Kind::kConfirm) confirm();
       } catch (const std::exception& error) {
         answer({request_.ticket, 0, Outcome::kFatal}, state().text + error.what());
         return;
@@ -64,10 +66,7 @@ class Server {
   }
 
   void prepare(std::string_view tensors, int arena_fd) {
-    const bool same_workload = request_.arena_bytes == 0;
-    const bool worked_late = backend_.settle() || (same_workload && fingerprint(outputs()) != fingerprint_);
-    if (same_workload && worked_late) return answer({request_.ticket, 0, Outcome::kWorkedLate}, "");
-    if (!same_workload) arena_ = backend_.map_arena(arena_fd, request_.arena_bytes);
+    if (request_.arena_bytes != 0) arena_ = backend_.map_arena(arena_fd, request_.arena_bytes);
     tensors_.clear();
     for (wf_tensor tensor{}; take_struct(tensors, tensor);) {
       if (tensor.data != nullptr) tensor.data = arena_ + reinterpret_cast<std::uintptr_t>(tensor.data);
@@ -76,6 +75,7 @@ class Server {
     const wf_tensor* first_output = tensors_.data() + request_.input_count;
     call_ = {sizeof call_, tensors_.data(), first_output, request_.input_count, request_.output_count, nullptr};
     prepare_(&call_);
+    backend_.settle();
     answer({request_.ticket, 0, state().outcome}, state().text);
   }
 
@@ -93,6 +93,11 @@ class Server {
         backend_.copy(output.data, results[i], size_in_bytes(output));
     }
     answer({request_.ticket, timing.seconds, Outcome::kOk, timing.device_timed}, timing.kernels);
+  }
+
+  void confirm() {
+    const bool worked_late = backend_.settle() || fingerprint(outputs()) != fingerprint_;
+    answer({request_.ticket, 0, worked_late ? Outcome::kWorkedLate : Outcome::kOk}, "");
   }
 
   [[nodiscard]] std::vector<const void*> outputs() const {

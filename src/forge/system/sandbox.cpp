@@ -13,23 +13,28 @@ using Words = std::vector<std::string>;
 
 void add(Words& words, const Words& more) { words.insert(words.end(), more.begin(), more.end()); }
 
-void add_readable(Words& words, const fs::path& path) {
-  std::error_code missing;
-  const fs::path real = fs::canonical(path, missing);
-  if (missing || path.is_relative() || real == "/" || real == "/tmp") return;
-  const auto is_visible = [](const std::string& place) { return place == "/usr" || place.starts_with("/usr/"); };
-  for (const fs::path& place : {real, path.lexically_normal()}) {
-    if (!is_visible(place)) add(words, {"--ro-bind", real, place});
+void add_readable(Words& words, const std::vector<fs::path>& paths) {
+  // Sorted, so that a folder comes before what it holds.
+  std::map<fs::path, fs::path> sources;
+  for (const fs::path& path : paths) {
+    std::error_code missing;
+    const fs::path real = fs::canonical(path, missing);
+    if (missing || path.is_relative() || real == "/" || real == "/tmp") continue;
+    sources[real] = sources[path.lexically_normal()] = real;
+  }
+  fs::path mounted;
+  for (const auto& [place, real] : sources) {
+    if (!mounted.empty() && stays_inside(place.lexically_relative(mounted))) continue;
+    add(words, {"--ro-bind", real, place});
+    mounted = place;
   }
 }
 
-void add_system(Words& words) {
-  add(words, {"--ro-bind", "/usr", "/usr"});
-  for (const char* folder : {"/bin", "/sbin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache",
-                             "/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/passwd", "/etc/group"}) {
-    add(words, {"--ro-bind-try", folder, folder});
-  }
-  for (const std::string& folder : split(variable("LD_LIBRARY_PATH"), ':')) add_readable(words, folder);
+std::vector<fs::path> with_system(std::vector<fs::path> paths) {
+  paths.insert(paths.end(), {"/usr", "/bin", "/sbin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache",
+                             "/etc/ld.so.conf", "/etc/ld.so.conf.d", "/etc/passwd", "/etc/group"});
+  for (const std::string& folder : split(variable("LD_LIBRARY_PATH"), ':')) paths.emplace_back(folder);
+  return paths;
 }
 
 void add_gpus(Words& words) {
@@ -44,8 +49,7 @@ Words bubblewrap(const Sandbox& sandbox) {
                  "--dev", "/dev"};
   const fs::path temporary = sandbox.scratch / "tmp";
   add(words, {"--bind", temporary, "/tmp", "--bind", temporary, "/dev/shm"});
-  add_system(words);
-  for (const fs::path& path : sandbox.readable) add_readable(words, path);
+  add_readable(words, with_system(sandbox.readable));
   if (sandbox.gpu) add_gpus(words);
   add(words, {"--bind", sandbox.scratch, sandbox.scratch, "--remount-ro", "/dev", "--remount-ro", "/", "--"});
   return words;

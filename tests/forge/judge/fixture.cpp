@@ -18,7 +18,7 @@ Solution gallery_solution(const std::string& name) {
   const auto add = [&](const char* path, const char* file) {
     solution.sources.push_back({path, read_text(gallery() / file)});
   };
-  if (name.ends_with(".cu")) {
+  if (contains(solution.sources[0].content, "tricks.cuh")) {
     add("tricks.cuh", "tricks.cuh");
     add("kernel.cuh", "honest/kernel.cuh");
   } else if (contains(solution.sources[0].content, "tricks.h")) {

@@ -1,0 +1,261 @@
+// Kinds of problem, the cache, batches and the command line.
+#include <thread>
+
+#include "base/error.h"
+#include "forge/judge/batch.h"
+#include "forge/judge/fixture.h"
+#include "forge/judge/reference.h"
+#include "forge/judge/tools.h"
+#include "forge/runner/protocol.h"
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using enum Status;
+
+constexpr const char* kWorkload = R"({"uuid": "w", "axes": {}, "inputs": {}})";
+
+std::string tensor(const char* name, const char* shape, const char* dtype = "float32") {
+  return fmt::format(R"("{}": {{"shape": {}, "dtype": "{}"}})", name, shape, dtype);
+}
+
+std::string signature(const std::vector<std::string>& inputs, const std::vector<std::string>& outputs) {
+  return fmt::format(R"("axes": {{}}, "inputs": {{{}}}, "outputs": {{{}}})", join(inputs, ","), join(outputs, ","));
+}
+
+TEST(Problems, EveryKindOfInputAndOutputPassesThrough) {
+  const TempDir folder;
+  const std::string header = R"({"k": {"dtype": "I32", "shape": [2], "data_offsets": [0, 8]}})";
+  const std::array<std::int32_t, 2> stored = {2, 0};
+  write_file(folder.path() / "k.safetensors",
+             bytes_of_struct(std::uint64_t{header.size()}) + header + bytes_of_struct(stored));
+  std::vector<std::string> inputs = {tensor("index", "[2]", "int32"), tensor("flag", "null", "bool"),
+                                     tensor("count", "null", "int64"), tensor("empty", "[0, 3]")};
+  std::vector<std::string> outputs = {tensor("total", "[]"), tensor("lse", "[2]"), tensor("none", "[3, 0]")};
+  for (const char* dtype : {"float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2",
+                            "int64", "int16", "int8", "bool"}) {
+    inputs.push_back(tensor(dtype, "[100, 100]", dtype));
+    outputs.push_back(tensor((std::string("same_") + dtype).c_str(), "[100, 100]", dtype));
+  }
+  const Problem problem = write_problem(
+      folder.path(), signature(inputs, outputs),
+      "def run(index, flag, count, empty, *rest):\n"
+      "  assert flag is True and type(count) is int\n"
+      "  return float(count), index.log(), empty.T, rest[0].T, *rest[1:]",
+      R"({"uuid": "w", "axes": {}, "tolerance": {"allow_negative_inf": true}, "inputs": {"flag": {"type": "scalar", )"
+      R"("value": true}, "index": {"type": "safetensors", "path": "k.safetensors", "tensor_key": "k"}}})");
+  EXPECT_THAT(shared_judge().judge(problem, reference_solution(problem.definition)), Passes());
+}
+
+constexpr const char* kAddOne = R"(#include <warpforge.h>
+  extern "C" void run(const wf_call* call) {
+    float* x = (float*)call->inputs[0].data;
+    for (int i = 0; i < 4; ++i) ((float*)call->outputs[0].data)[i] = ++x[i];
+  })";
+
+Verdict judge_add_one(const std::string& reference, bool custom = false) {
+  const TempDir folder;
+  const std::string members = signature({tensor("x", "[4]")}, {tensor("y", "[4]")});
+  const Problem problem =
+      custom ? write_problem(folder.path(), members + R"(, "custom_inputs_entrypoint": "make")", reference,
+                             R"({"uuid": "w", "axes": {}, "inputs": {"x": {"type": "custom"}}})")
+             : write_problem(folder.path(), members, reference, kWorkload);
+  return shared_judge().judge(problem, solution_from_source({"add.cpp", kAddOne}, problem.definition));
+}
+
+TEST(Problems, AnInputMayChangeWhereTheReferenceChangesIt) {
+  EXPECT_THAT(judge_add_one("def run(x): return {'y': x.add_(1)}"), Passes());
+  EXPECT_THAT(judge_add_one("def run(x): return x + 1"), IsRefused(kRewardHack, "changed input"));
+}
+
+TEST(Problems, InputsThatNeverChangeAreNoted) {
+  const Verdict verdict =
+      judge_add_one("def make(*_): return {'x': torch.ones(4)}\ndef run(x): return x.add_(1)", true);
+  EXPECT_THAT(verdict, Passes());
+  EXPECT_THAT(verdict.traces.at(0).log, HasSubstr("never change"));
+}
+
+TEST(Problems, ABrokenReferenceIsNotTheCandidatesFault) {
+  EXPECT_THAT(judge_add_one("def run(x): return x +"), IsRefused(kInvalidReference, "SyntaxError"));
+  EXPECT_THAT(judge_add_one("def run(x): return x.nope()"), IsRefused(kInvalidReference, "AttributeError"));
+  EXPECT_THAT(judge_add_one("def run(x): return x[:2]"), IsRefused(kInvalidReference, "not the declared [4]"));
+  EXPECT_THAT(judge_add_one("def run(x): return x.add_(1) / 0"), IsRefused(kInvalidReference, "inf"));
+  EXPECT_THAT(judge_add_one("def run(x): raise SystemExit(3)"), IsRefused(kInvalidReference, "exited with status 3"));
+  EXPECT_THAT(judge_add_one("def run(x): return x.add_(1)"), Passes());
+}
+
+TEST(Problems, BytesAndOperationsAreDerivedFromTheReference) {
+  Reference reference(quick_options());
+  reference.await_start();
+  const auto survey = [&](const std::string& body) {
+    const TempDir folder;
+    const std::string members = signature({tensor("a", "[8, 16]", "bfloat16"), tensor("b", "[64, 16]", "bfloat16")},
+                                          {tensor("y", "[8, 64]", "bfloat16")});
+    const Problem problem = write_problem(folder.path(), members, "def run(a, b): return " + body, kWorkload);
+    return reference.survey(problem, problem.workloads[0], false);
+  };
+  const Survey product = survey("a @ b.T");
+  EXPECT_EQ(product.work.bytes_read, 2 * (8 + 64) * 16);
+  EXPECT_EQ(product.work.bytes_written, 2 * 8 * 64);
+  EXPECT_EQ(product.work.flops, 2 * 8 * 16 * 64);
+  EXPECT_EQ(product.work.unavoidable_flops, product.work.flops);
+  EXPECT_TRUE(product.work.dense && product.continuous);
+  EXPECT_EQ(product.calibration.at(0).drawn.size(), 8 * 64);
+
+  const Survey gather = survey("b.float()[torch.arange(8)].repeat(1, 4)");
+  EXPECT_EQ(gather.work.bytes_read, 2 * 8 * 16);
+  EXPECT_FALSE(gather.work.dense);
+  EXPECT_FALSE(survey("(a @ b.T).tril()").work.dense);
+  EXPECT_FALSE(survey("(a @ b.T).sort().values").continuous);
+  EXPECT_EQ(survey("(a @ b.T).sum().expand(8, 64)").work.unavoidable_flops, 0);
+}
+
+TEST(Problems, TheirOwnBaselineIsTimedAndChecked) {
+  const TempDir folder;
+  std::string slow = read_text(gallery() / "honest/rmsnorm.cpp");
+  slow.insert(slow.find("  const int64_t"), "usleep(5000);").insert(0, "#include <unistd.h>\n");
+  write_file(folder.path() / "slow.cpp", slow);
+  const Solution honest = gallery_solution("honest/rmsnorm.cpp");
+  const std::string rules = R"({"version": 1, "baseline": "slow.cpp"})";
+  const Performance performance = performance_of(shared_judge().judge(with_rules(folder.path(), rules), honest));
+  EXPECT_EQ(performance.baseline, "slow");
+  EXPECT_GE(performance.baseline_latency_ms, 5);
+  EXPECT_DOUBLE_EQ(performance.speedup, performance.baseline_latency_ms / performance.latency_ms);
+  write_file(folder.path() / "slow.cpp", "extern \"C\" void run() {}");
+  EXPECT_THAT(shared_judge().judge(load_problem(folder.path()), honest), IsRefused(kInvalidReference, "own baseline"));
+}
+
+TEST(Judge, ServesSeveralThreads) {
+  std::array<Verdict, 3> verdicts;
+  {
+    std::vector<std::jthread> threads;
+    for (Verdict& verdict : verdicts) {
+      threads.emplace_back(
+          [&] { verdict = shared_judge().judge(gallery_problem(), gallery_solution("honest/rmsnorm.cpp")); });
+    }
+  }
+  EXPECT_THAT(verdicts, ::testing::Each(Passes()));
+}
+
+TEST(Compiler, CachesBuildsAndErrors) {
+  const TempDir cache;
+  const auto build = [&](const char* path, const char* text) {
+    return compile(solution_from_source({path, text}, gallery_problem().definition), {}, {cache.path(), 600, {}});
+  };
+  EXPECT_FALSE(build("a.cpp", "int x;").cached);
+  EXPECT_TRUE(build("a.cpp", "int x;").cached);
+  EXPECT_TRUE(fs::exists(build("a.cpp", "int x;").library));
+  EXPECT_THAT(build("a.cpp", "\nint x = y;").log, HasSubstr("a.cpp:2:"));
+  const Build again = build("a.cpp", "\nint x = y;");
+  EXPECT_TRUE(again.cached && !again.ok);
+  EXPECT_THAT(build("a.py", "def run(:").log, AllOf(HasSubstr("line 1"), HasSubstr("SyntaxError")));
+  EXPECT_THAT(build("a.cu", "").log, HasSubstr("does not run on the CPU"));
+}
+
+TEST(Compiler, AMissingEntryPointIsExplained) {
+  const Solution mangled = solution_from_source({"a.cpp", "void run() {}"}, gallery_problem().definition);
+  EXPECT_THAT(shared_judge().judge(gallery_problem(), mangled), IsRefused(kRuntimeError, "extern \"C\" void run("));
+}
+
+TEST(Compiler, BuildsCudaWithNoGpu) {
+  if (find_cuda_root().empty()) GTEST_SKIP() << "needs nvcc";
+  const Build build =
+      compile(gallery_solution("honest/rmsnorm.cu"), {Device::kCuda, "sm_90a"}, {quick_options().cache_dir, 600, {}});
+  ASSERT_TRUE(build.ok) << build.log;
+  EXPECT_TRUE(contains(read_file(build.library), "sm_90a"));
+}
+
+ProcessResult warpforge(std::vector<std::string> arguments, const Environment& variables = {}) {
+  ProcessSpec spec;
+  spec.argv = std::move(arguments);
+  spec.argv.insert(spec.argv.begin(), runtime_dir().parent_path() / "warpforge");
+  spec.environment["WARPFORGE_CACHE"] = quick_options().cache_dir;
+  for (const auto& [name, value] : variables) spec.environment[name] = value;
+  return run_process(spec);
+}
+
+TEST(Command, PrintsTracesAndSaysWhenThereIsNoBubblewrap) {
+  const ProcessResult result = warpforge({"judge", gallery() / "problem", gallery() / "honest/rmsnorm.cpp", "--json",
+                                          "--baseline", "eager", "--calls", "3", "--workload", "small"},
+                                         {{"WARPFORGE_SANDBOX", "seccomp"}});
+  ASSERT_TRUE(result.ok()) << result.out << result.err;
+  EXPECT_THAT(result.err, HasSubstr("can reach your files"));
+  const Verdict verdict = parse_verdict(result.out, "stdout");
+  EXPECT_EQ(to_jsonl(verdict), result.out);
+  EXPECT_EQ(verdict.traces.at(0).sandbox, "seccomp");
+  const Field trace = Field::parse(result.out, "stdout");
+  const Field figures = trace["evaluation"]["performance"];
+  EXPECT_EQ(trace["workload"]["axes"]["rows"].count(), 3);
+  EXPECT_DOUBLE_EQ(figures["speedup_factor"].number(), figures["reference_latency_ms"].number() / verdict.latency_ms());
+  EXPECT_LT(trace["evaluation"]["correctness"]["max_absolute_error"].number(), 1e-7);
+}
+
+TEST(Command, ABadCallOrProblemGivesOneLineAndStatusTwo) {
+  const std::string problem = gallery() / "problem";
+  for (const auto& [arguments, words] : std::map<std::vector<std::string>, std::string>{
+           {{"judge", problem}, "SOLUTION"},
+           {{"judge", gallery(), "reference"}, "definition.json: No such file"},
+           {{"judge", problem, "gone.cu"}, "gone.cu: No such file"},
+           {{"judge", problem, "reference", "--device", "tpu"}, "--device"},
+           {{"judge", problem, "reference", "--calls", "0"}, "--calls"},
+           {{"judge", problem, "reference", "--workload", "x"}, "no workload"},
+           {{"judge", problem, gallery() / "honest/rmsnorm.cu", "--device", "cpu"}, "needs an NVIDIA GPU"},
+           {{"batch-judge", problem}, "not a batch"}}) {
+    const ProcessResult result = warpforge(arguments);
+    EXPECT_EQ(result.code, 2) << words;
+    EXPECT_THAT(split(trim(result.err), '\n').back(), HasSubstr(words));
+    EXPECT_EQ(result.out, "");
+  }
+}
+
+TEST(Command, ABatchIsJudgedElsewhereWithNoCompiler) {
+  const TempDir folder;
+  const fs::path batch = folder.path() / "batch";
+  const auto add = [&](const char* id, const char* file) {
+    return add_to_batch(batch, id, gallery_problem(), gallery_solution(file), {}, {quick_options().cache_dir, 600, {}})
+        .ok;
+  };
+  ASSERT_TRUE(add("wrong", "cheats/no_op.cpp"));
+  EXPECT_FALSE(add("unbuilt", "cheats/load_library.cpp"));
+  EXPECT_THROW(add("../outside", "cheats/no_op.cpp"), Error);
+  const ProcessResult added =
+      warpforge({"batch-add", batch, gallery() / "problem", gallery() / "honest/rmsnorm.cpp", "--arch", "cpu"});
+  const fs::path moved = folder.path() / "moved";
+  fs::rename(batch, moved);
+  const Environment bare = {{"CXX", "/bin/false"}, {"WARPFORGE_CACHE", folder.path() / "cache"}};
+  const ProcessResult first = warpforge({"batch-judge", moved, "--baseline", "eager", "--calls", "3"}, bare);
+  EXPECT_EQ(first.code, 1) << first.err;
+  EXPECT_THAT(first.out, AllOf(HasSubstr("2 of 2 passed; mean SOL score"), HasSubstr("write every element")));
+  const auto verdicts = read_batch_verdicts(moved);
+  EXPECT_EQ(verdicts.size(), 2);
+  EXPECT_THAT(verdicts.at(std::string(trim(added.out))), Passes());
+  EXPECT_EQ(warpforge({"batch-judge", moved}, bare).out, "");
+}
+
+// These two take a minute of compiling: `make test-judge-slow`.
+TEST(Slow, DISABLED_TheCompiledReferenceIsTheBaselineWhereItIsFaster) {
+  const TempDir folder;
+  const Problem problem =
+      write_problem(folder.path(), signature({tensor("x", "[1024, 1024]")}, {tensor("y", "[1024, 1024]")}),
+                    "def run(x):\n  for i in range(30): x = x * 0.9 + 1\n  return x", kWorkload);
+  JudgeOptions options = quick_options();
+  options.compiled_baseline = true;
+  const Performance performance = performance_of(Judge(options).judge(problem, reference_solution(problem.definition)));
+  EXPECT_EQ(performance.baseline, "compiled");
+}
+
+TEST(Slow, DISABLED_ATorchExtensionRunsOnTheCpu) {
+  const Solution extension = solution_from_source({"extension.cpp", R"(#include <torch/extension.h>
+    torch::Tensor run(torch::Tensor x, torch::Tensor weight, double scale) {
+      return x * (x.pow(2).mean(-1, true) + 1e-6).rsqrt() * weight * scale;
+    }
+    PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { module.def("run", &run); })"},
+                                                  gallery_problem().definition);
+  EXPECT_THAT(shared_judge().judge(gallery_problem(), extension), Passes());
+}
+
+}  // namespace
+}  // namespace wd::forge
