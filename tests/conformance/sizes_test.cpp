@@ -36,12 +36,14 @@ TEST_P(Sizes, EveryTokenCountGivesTheSameBits) {
                    {.count = 65, .y_dtype = WD_F32}, up_to(65));
 }
 
-// A launch plan follows the batch, but the order of a sum must not.
+// A launch plan follows the batch, but the order of a sum must not. The CPU has no such plans, and gets fewer batches.
 TEST_P(Sizes, LongReductionsGiveTheSameBitsInAnyBatch) {
+  const bool on_gpu = variant().device == WD_DEVICE_CUDA;
   for (const auto& [hidden, intermediate, top_k] : {std::tuple{2304, 16, 3}, {16, 2304, 3}, {8, 1408, 16}}) {
     check_invariance(
         Layer(ExpertsSpec{.format = format(), .experts = 20, .hidden = hidden, .intermediate = intermediate}),
-        {.count = top_k == 3 ? 33 : 64, .top_k = top_k, .y_dtype = WD_F32}, {1, 2, 4, 8, 9, 17});
+        {.count = on_gpu ? 64 : 10, .top_k = top_k, .y_dtype = WD_F32},
+        on_gpu ? std::vector{1, 2, 4, 8, 17, 33, 9} : std::vector{1, 2, 9});
   }
 }
 
