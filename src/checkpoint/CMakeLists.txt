@@ -1,2 +1,11 @@
 wd_library(wd_checkpoint wd_moe wd::json)
 wd_test(checkpoint checkpoint wd_api)
+if(TARGET checkpoint_test)
+  target_compile_definitions(checkpoint_test PRIVATE WD_SEEDS="${PROJECT_SOURCE_DIR}/tests/checkpoint/fuzz/seeds")
+endif()
+
+option(WD_FUZZ "Build the libFuzzer target, with clang" OFF)
+if(WD_FUZZ)
+  add_executable(checkpoint_fuzzer ${PROJECT_SOURCE_DIR}/tests/checkpoint/fuzz/fuzzer.cpp)
+  target_link_libraries(checkpoint_fuzzer PRIVATE wd_checkpoint -fsanitize=fuzzer)
+endif()
