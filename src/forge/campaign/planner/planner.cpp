@@ -10,15 +10,16 @@ namespace wd::forge {
 namespace {
 
 constexpr double kLeastEfficiency = 0.01;  // also stands in for an unknown bound, and for an unsolved track
-constexpr double kHopedGain = 0.1;         // expected of an attempt before any evidence
-constexpr double kNewestWeight = 0.25;     // in the moving average
+constexpr double kHopedGain = 0.15;        // expected of an attempt before any evidence
+constexpr double kNewestWeight = 0.15;     // in the moving average
 
 // In logarithms, where gains on different problems add up to the gain in the geometric mean.
 double headroom(double efficiency) { return -std::log(std::clamp(efficiency, kLeastEfficiency, 0.99)); }
 
 double expected_gain(const Standing& standing) {
   const Effort& effort = standing.effort;
-  const double rate = effort.recent_gain + kHopedGain / (1 + effort.since_gain);
+  // Hope fades with every attempt, since the easy gains come first.
+  const double rate = effort.recent_gain + kHopedGain / (1 + effort.judged);
   // Attempts made side by side cannot learn from each other.
   return headroom(standing.efficiency) * rate / (1 + std::max(standing.active, effort.pending));
 }
@@ -41,8 +42,8 @@ std::string explain(const Standing& standing, const Policy& policy, int open) {
   }
   const std::string room =
       standing.solved ? fmt::format("at {:.0f}% of its bound", 100 * standing.efficiency) : std::string("unsolved");
-  return fmt::format("largest expected gain of {} open ({:.1f}%): {}, recent gain {:.1f}%, {} attempts since a gain",
-                     open, 100 * expected_gain(standing), room, 100 * effort.recent_gain, effort.since_gain);
+  return fmt::format("largest expected gain of {} open ({:.1f}%): {}, recent gain {:.1f}%, {} attempts judged", open,
+                     100 * expected_gain(standing), room, 100 * effort.recent_gain, effort.judged);
 }
 
 }  // namespace

@@ -1,0 +1,178 @@
+// Whole runs in this process, with a judge that only pretends to time.
+#include "forge/campaign/campaign.h"
+
+#include "forge/campaign/manual.h"
+#include "forge/campaign/report/report.h"
+#include "forge/campaign/support.h"
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+constexpr const char* kFakeTemplate =
+    "constexpr int kTakes = 9;  // tune: 9 8 7 6 5 4\nint other = 1;  // tune: 1 2 3\n";
+
+class ScriptedWorker : public Worker {
+ public:
+  explicit ScriptedWorker(std::function<void(const Turn&)> script) : script_(std::move(script)) {}
+  std::string work(const Turn& turn) override {
+    script_(turn);
+    return "";
+  }
+
+ private:
+  std::function<void(const Turn&)> script_;
+};
+
+ProblemText beyond_the_templates() {
+  ProblemText text;
+  text.reference = "def run(x):\n    return x.cumsum(-1)\n";
+  return text;
+}
+
+TEST_F(CampaignTest, SearchFindsTheBestOfAProblemsOwnTemplateAndNamesWhatNoneFits) {
+  write_file(write_problem(problems_ / "double", beyond_the_templates()) / "templates/own.cpp", kFakeTemplate);
+  write_problem(problems_ / "scan", beyond_the_templates());
+  const Conclusion conclusion =
+      run_with(R"({"workers": [{"kind": "search", "count": 3}], "planner": {"patience": 99}})");
+  EXPECT_FALSE(conclusion.gave_up);
+  EXPECT_EQ(attempts().size(), 18);
+  EXPECT_DOUBLE_EQ(forge::Run(out_).ledger().track(1).latency_ms, 4);
+  EXPECT_THAT(events(), HasSubstr("double  accepted: search: every allowed setting of its templates has been tried"));
+  EXPECT_THAT(events(), HasSubstr("scan  unsolved: search: no template fits (the reference: it calls cumsum)"));
+}
+
+TEST_F(CampaignTest, SearchTunesAKernelThatCameFromElsewhere) {
+  write_file(write_problem(problems_ / "double", beyond_the_templates()) / "solutions/mine.cpp", kFakeTemplate);
+  run_with(R"({"planner": {"patience": 99}})");
+  EXPECT_EQ(attempts().front().worker, "given");
+  EXPECT_EQ(attempts().size(), 18);
+  EXPECT_DOUBLE_EQ(forge::Run(out_).ledger().track(1).latency_ms, 4);
+}
+
+TEST_F(CampaignTest, ManyWorkersSpendExactlyTheBudgetThoughSomeFail) {
+  for (int i = 0; i < 20; ++i) write_problem(problems_ / std::to_string(i));
+  options_.worker = [](const TeamConfig& team) {
+    return std::make_unique<ScriptedWorker>([broken = team.name == "broken"](const Turn& turn) {
+      require(!broken, "out of order");
+      const double latency_ms = 2 + 1000.0 / static_cast<double>(turn.worker.decision);
+      turn.submit(solution_from_source({"k.cpp", kernel_taking(latency_ms)}, {}), "");
+    });
+  };
+  const Conclusion conclusion = run_with(R"({"budget": {"attempts": 200}, "workers": [
+      {"kind": "search", "name": "broken", "max_faults": 1}, {"kind": "search", "count": 64}]})");
+  EXPECT_EQ(conclusion.reason, "the budget of 200 attempts is spent");
+  EXPECT_THAT(events(), HasSubstr("broken-1  fault: retired: out of order"));
+  int measurements = 0;
+  std::size_t count = 0;
+  for (Id track = 1; track <= 21; ++track) {
+    for (const Attempt& attempt : attempts(track)) {
+      EXPECT_TRUE(attempt.settled());
+      measurements += attempt.round;
+      ++count;
+    }
+  }
+  EXPECT_EQ(count, 200);
+  EXPECT_EQ(measurements, judged_);
+}
+
+TEST_F(CampaignTest, TheTimeBudgetEndsAWorkerMidTurn) {
+  options_.worker = [](const TeamConfig&) {
+    return std::make_unique<ScriptedWorker>([](const Turn& turn) { sleep_for(3600, turn.stop); });
+  };
+  EXPECT_EQ(run_with(R"({"budget": {"seconds": 0.2}})").reason, "the budget of 0.2 seconds is spent");
+}
+
+TEST_F(CampaignTest, OnlyOneRunWorksInAFolder) {
+  fs::create_directories(out_);
+  const std::optional<Descriptor> other = try_lock(out_ / "run.lock");
+  EXPECT_THAT(error_of([&] { run_with("{}"); }), HasSubstr("another `warpforge run` is at work"));
+}
+
+TEST_F(CampaignTest, AnAgentGetsTheUsersProtocolAndItsClaimsAreIgnored) {
+  write_file(scratch_.path() / "rules.md", "House rules.\n");
+  write_file(scratch_.path() / "guide.md", "A guide.\n");
+  write_file(scratch_.path() / "kernel.txt", kernel_taking(5));
+  run_with(R"({"protocol": "rules.md", "references": {"cpp": ["guide.md"]}, "languages": ["cpp"],
+      "planner": {"patience": 1}, "workers": [{"kind": "agent", "command": ["sh", "-c",
+      "cat > seen.txt; cp \"$0/../kernel.txt\" candidate.cpp; echo It takes 0.001 ms", "{run_dir}"]}]})");
+  const fs::path folder = out_ / "work/agent-1/double/cpp";
+  EXPECT_THAT(read_file(folder / "seen.txt"), ::testing::StartsWith("House rules.\n\n# Task: double"));
+  EXPECT_THAT(read_file(folder / "TASK.md"), HasSubstr("kTakes = 5"));
+  EXPECT_EQ(read_file(folder / "references/cpp/guide.md"), "A guide.\n");
+  ASSERT_EQ(attempts().size(), 1);
+  EXPECT_DOUBLE_EQ(attempts()[0].latency_ms, 5);
+}
+
+TEST_F(CampaignTest, AnAgentThatHangsIsEnded) {
+  const Conclusion conclusion = run_with(
+      R"({"workers": [{"kind": "agent", "command": ["sleep", "3600"], "turn_seconds": 0.1, "max_faults": 1}]})");
+  EXPECT_TRUE(conclusion.gave_up);
+  EXPECT_THAT(events(), HasSubstr("the agent ran out of time and submitted nothing"));
+}
+
+TEST_F(CampaignTest, HoldsARunToItsLanguagesAndReportsTheBetter) {
+  write_file(problems_ / "double/solutions/a.cu", kernel_taking(5));
+  write_file(problems_ / "double/solutions/b.py", "import cutlass\nkTakes = 4\ndef run(x, y): pass\n");
+  write_file(problems_ / "double/solutions/c.py", "import triton\nkTakes = 2\ndef run(x, y): pass\n");
+  run_with(R"({"workers": [], "languages": ["cuda_cpp", "cute_dsl"], "executor": {"kind": "offline"}})");
+  forge::Run run(out_);
+  const ProblemResult result = summarise(run.ledger()).results.at(0);
+  EXPECT_EQ(result.tracks.size(), 2);
+  EXPECT_EQ(result.best.language, "cute_dsl");
+  EXPECT_EQ(error_of([&] { submit_file(run, {"me", "double"}, problems_ / "double/solutions/c.py", "", {}); }),
+            "this run is held to cuda_cpp or cute_dsl, and not triton");
+}
+
+TEST_F(CampaignTest, TheReportKeepsUnsolvedProblemsAndKeepsTextAsText) {
+  write_file(problems_ / "double/solutions/fast.cpp", "// </pre><script>alert(1)</script>\n" + kernel_taking(2.5));
+  write_file(write_problem(problems_ / "set/=1+\"2\",<b>") / "solutions/slow.cpp", kernel_taking(20));
+  write_problem(problems_ / "unsolved");
+  write_file(problems_ / "worse/definition.json", "{");
+  run_with(R"({"workers": []})");
+  forge::Run run(out_);
+  const std::string page = read_file(write_report(run));
+  EXPECT_EQ(read_file(out_ / "problem_level_metrics.csv"),
+            "artifact_id,subset,num_workloads,selected_lang,selected_SOL,selected_speedup\n"
+            "double,problems,1,cpp,0.857143,4\n"
+            "\"'=1+\"\"2\"\",<b>\",set,1,cpp,0.321429,0.5\n"
+            "unsolved,problems,1,,0,\n"
+            "worse,problems,0,,0,\n");
+  const std::vector<std::string> rows = split(read_file(out_ / "combined_metrics.csv"), '\n');
+  EXPECT_EQ(rows.at(0),
+            "artifact_id,subset,workload_uuid,baseline_latency_ms,sol_latency_ms,selected_lang,selected_latency_ms,"
+            "selected_SOL,selected_speedup");
+  EXPECT_EQ(rows.at(1), "double,problems,w0,10,1,cpp,2.5,0.857143,4");
+  EXPECT_EQ(rows.at(3), "unsolved,problems,w0,,,,,0,");
+  // (4 x 0.5 x 1 x 1)^(1/4), one of four, and the median of 0, 0, 0.321 and 0.857.
+  for (const char* part : {"<b>1.19×", "<b>25%", "<b>0.161", "<b>2 of 4", "definition.json:1: not JSON", "alert(1)"}) {
+    EXPECT_TRUE(contains(page, part)) << part;
+  }
+  for (const char* part : {"<script", ",<b>", "src=", "http:", "https:", "nan"})
+    EXPECT_FALSE(contains(page, part)) << part;
+  EXPECT_THAT(read_file(out_ / "best/double/src/fast.cpp"), HasSubstr("kTakes = 2.5"));
+}
+
+TEST(Config, NamesEachMistake) {
+  const auto mistake = [](const std::string& text) { return error_of([&] { parse_config(text, "c.json"); }); };
+  EXPECT_EQ(mistake("{\n\"budget\": {\"attempt\": 5}}"),
+            "c.json:2: budget.attempt: unknown field; expected one of attempts, seconds, tokens");
+  EXPECT_THAT(mistake(""), HasSubstr("c.json:1: not JSON"));
+  EXPECT_THAT(mistake("[]"), HasSubstr("expected an object"));
+  EXPECT_THAT(mistake(R"({"version": 2})"), HasSubstr("reads version 1"));
+  EXPECT_THAT(mistake(R"({"budget": {"attempts": 1.5}})"), HasSubstr("whole number"));
+  EXPECT_THAT(mistake(R"({"workers": [{"kind": "search", "count": 1e9}]})"), HasSubstr("from 1 to 1024"));
+  EXPECT_THAT(mistake(R"({"workers": [{"kind": "search"}, {"kind": "search"}]})"), HasSubstr("two entries are named"));
+  EXPECT_THAT(mistake(R"({"workers": [{"kind": "search", "name": "../x"}]})"),
+              HasSubstr("workers[0].name: a name has"));
+  EXPECT_THAT(mistake(R"({"workers": [{"kind": "agent", "command": "a b"}]})"), HasSubstr("expected a list"));
+  EXPECT_THAT(mistake(R"({"languages": ["cuda"]})"), HasSubstr("unknown language \"cuda\""));
+  EXPECT_THAT(mistake(R"({"executor": {"gpus": [0, "0"]}})"), HasSubstr("listed twice"));
+  const std::string model = R"({"workers": [{"kind": "model", "api": "openai", "model": "m", "url": )";
+  EXPECT_THAT(mistake(model + R"("127.0.0.1:1"}]})"), HasSubstr("must start with http"));
+  EXPECT_THAT(mistake(model + R"("http://127.0.0.1:1", "api_key_env": "sk-abc"}]})"),
+              ::testing::AllOf(HasSubstr("not the key itself"), Not(HasSubstr("sk-abc"))));
+}
+
+}  // namespace
+}  // namespace wd::forge

@@ -1,0 +1,130 @@
+// The program itself, with the real judge on the CPU.
+#include <csignal>
+#include <map>
+
+#include "forge/campaign/report/summary.h"
+#include "forge/campaign/support.h"
+#include "forge/system/text.h"
+
+namespace wd::forge {
+namespace {
+
+class CommandTest : public CampaignTest {
+ protected:
+  static ProcessSpec spec_for(std::vector<std::string> arguments) {
+    ProcessSpec spec;
+    spec.argv = std::move(arguments);
+    spec.argv.insert(spec.argv.begin(), WD_WARPFORGE);
+    spec.timeout_seconds = 600;
+    spec.merge_output = true;
+    return spec;
+  }
+
+  static std::string call(int status, std::vector<std::string> arguments) {
+    const ProcessResult result = run_process(spec_for(std::move(arguments)));
+    EXPECT_TRUE(result.ending == Ending::kExited && result.code == status) << result.describe() << "\n" << result.out;
+    return result.out;
+  }
+
+  std::string write(const std::string& name, const std::string& text) {
+    write_file(scratch_.path() / name, text);
+    return scratch_.path() / name;
+  }
+
+  void await(const std::function<bool(Ledger&)>& done) {
+    const Clock::time_point start = Clock::now();
+    while (!fs::exists(out_ / "PROTOCOL.md") || !done(forge::Run(out_).ledger())) {
+      ASSERT_LT(seconds_since(start), 300);
+      sleep_for(0.05, {});
+    }
+  }
+
+  std::map<Id, std::string> results() {
+    std::map<Id, std::string> results;
+    for (const Event& event : forge::Run(out_).ledger().events_after(0)) {
+      if (event.kind == event_kind::kResult) results[event.id] = event.reason;
+    }
+    return results;
+  }
+};
+
+TEST_F(CommandTest, TheExampleSurvivesAKillAndCtrlC) {
+  constexpr std::string_view kExample = WD_SOURCE_DIR "/problems/cpu";
+  const std::vector<std::string> command = {
+      "run",        std::string(kExample),
+      "--out",      out_,
+      "--attempts", "5",
+      "--config",   write("config.json", R"({"executor": {"device": "cpu", "timing_seconds": 0}})")};
+  Process killed(spec_for(command));
+  await([](Ledger& ledger) { return ledger.run().spent.attempts >= 2; });
+  EXPECT_THAT(call(0, {"status", out_}), HasSubstr("\nRunning."));
+  killed.kill();
+  const std::map<Id, std::string> before = results();
+  EXPECT_FALSE(before.empty());
+
+  ProcessSpec with_pid = spec_for(command);
+  with_pid.argv.insert(with_pid.argv.begin(), {"sh", "-c", R"(echo $$ > "$0"; exec "$@")", scratch_.path() / "pid"});
+  Process interrupted(with_pid);
+  await([](Ledger& ledger) { return ledger.run().spent.attempts >= 4; });
+  ::kill(std::stoi(read_file(scratch_.path() / "pid")), SIGINT);
+  EXPECT_EQ(interrupted.wait().code, 130);
+  EXPECT_THAT(interrupted.wait().out, HasSubstr("stop: interrupted"));
+
+  EXPECT_THAT(call(0, command), HasSubstr("4 of 4 solved"));
+  const std::map<Id, std::string> after = results();
+  ASSERT_EQ(after.size(), 5);
+  for (const auto& [id, result] : before) EXPECT_EQ(after.at(id), result);
+  EXPECT_THAT(call(0, {"status", out_, "--json"}), HasSubstr(R"("attempts":5,"pending":0,)"));
+  EXPECT_EQ(split(trim(read_file(out_ / "combined_metrics.csv")), '\n').size(), 9);
+}
+
+TEST_F(CommandTest, AnAgentSubmitsToALiveRunWithinItsAllowance) {
+  write("wrong.cpp", replace_all(kDoubler, "2 *", "3 *"));
+  write("right.cpp", kDoubler);
+  write("third.cpp", std::string(kDoubler) + "\n");
+  write("agent.sh", R"(for name in wrong right third; do
+      warpforge submit "$WARPFORGE_RUN" "$1/../$name.cpp" --note "$name"; echo "$name: $?"; done > "$1/../said.txt"
+      cp "$1/../said.txt" "$1/../said-$(ls "$1/.." | grep -c said-).txt")");
+  call(0, {"run", problems_, "--out", out_, "--config", write("config.json", R"({"executor": {"device": "cpu"},
+      "planner": {"near_bound": 0.01, "patience": 1}, "workers": [{"kind": "agent", "attempts_per_turn": 2,
+      "command": ["sh", "{run_dir}/../agent.sh", "{run_dir}"]}]})")});
+  const std::string said = read_file(scratch_.path() / "said-0.txt");
+  for (const char* part :
+       {"INCORRECT_NUMERICAL", "wrong: 1", "new best", "right: 0", "turn's 2 attempts are spent", "third: 3"}) {
+    EXPECT_THAT(said, HasSubstr(part));
+  }
+  EXPECT_EQ(attempts().at(1).worker, "agent-1");
+}
+
+TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
+  const std::string batch = scratch_.path() / "batch";
+  call(0, {"run", problems_, "--out", out_, "--config",
+           write("config.json",
+                 R"({"workers": [{"kind": "manual"}], "executor": {"kind": "offline", "device": "cpu"}})")});
+  EXPECT_THAT(call(2, {"submit", out_, write("right.cpp", kDoubler)}), HasSubstr("call `warpforge next` first"));
+  EXPECT_THAT(call(0, {"next", out_}), HasSubstr("Problem: double"));
+  EXPECT_THAT(call(1, {"submit", out_, write("broken.cpp", "not C++")}), HasSubstr("COMPILE_ERROR"));
+  EXPECT_THAT(call(0, {"submit", out_, write("right.cpp", kDoubler)}), HasSubstr("Attempt 2 on double: pending"));
+  EXPECT_THAT(call(0, {"batch-export", out_, batch, "--twice"}), HasSubstr("Exported 1 attempts"));
+  EXPECT_THAT(call(2, {"batch-import", out_, batch}), HasSubstr("no verdicts folder"));
+  call(0, {"batch-judge", batch});
+  EXPECT_THAT(call(0, {"batch-import", out_, batch}), HasSubstr("Recorded 2 verdicts"));
+  EXPECT_THAT(call(0, {"batch-import", out_, batch}), HasSubstr("Recorded 0 verdicts"));
+  EXPECT_THAT(call(0, {"next", out_, "--problem", "double"}), HasSubstr("new best"));
+  EXPECT_THAT(call(0, {"next", out_, "--problem", "double"}), Not(HasSubstr("Attempt")));
+  EXPECT_EQ(read_file(out_ / "work/guest/double/best/src/right.cpp"), kDoubler);
+  EXPECT_THAT(call(0, {"report", out_}), HasSubstr("1 of 1 solved"));
+  EXPECT_THAT(call(0, {"status", out_, "--attempt", "1"}), HasSubstr("not C++"));
+}
+
+TEST_F(CommandTest, BadCallsAreNamedAndLeaveNothingBehind) {
+  EXPECT_THAT(call(2, {"run", scratch_.path() / "absent", "--out", out_}), HasSubstr("absent: no such folder"));
+  EXPECT_THAT(call(2, {"run", problems_, "--out", out_, "--attempts", "-1"}), HasSubstr("must not be negative"));
+  EXPECT_THAT(call(2, {"run", problems_, "--out", out_, "--config", write("c.json", "{\"x\": 1}")}),
+              HasSubstr("c.json:1: x"));
+  EXPECT_THAT(call(2, {"status", out_}), HasSubstr("not a run's folder"));
+  EXPECT_FALSE(fs::exists(out_));
+}
+
+}  // namespace
+}  // namespace wd::forge
