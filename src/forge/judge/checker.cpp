@@ -115,12 +115,16 @@ void Checker::check(const Sample& sample) {
       if (matched) tally->matched.add(element.got, element.want);
     }
   }
-  check_tally(call, true);
+  check_ratio(call, true);
   const double rms = rms_of(sample);
   for_each_element(sample, [&](const Element& element) { check_outlier(element, rms, largest); });
+  check_precision(call, true);
 }
 
-void Checker::finish() const { check_tally(total_, false); }
+void Checker::finish() const {
+  check_ratio(total_, false);
+  check_precision(total_, false);
+}
 
 void Checker::check_finite(const Element& element, const Sample& sample) {
   const bool allowed = tolerance_.allow_negative_inf && element.want == -kUnlimited;
@@ -157,7 +161,7 @@ void Checker::check_outlier(const Element& element, double rms, double largest) 
   }
 }
 
-void Checker::check_tally(const Tally& tally, bool allow_for_noise) const {
+void Checker::check_ratio(const Tally& tally, bool allow_for_noise) const {
   const double allowed = tally.elements * (1 - tolerance_.required_matched_ratio);
   if (tally.mismatches > allowed + 1e-9 + (allow_for_noise ? 6 * std::sqrt(allowed) : 0)) {
     refuse(
@@ -165,6 +169,9 @@ void Checker::check_tally(const Tally& tally, bool allow_for_noise) const {
                     tolerance_.max_atol, tolerance_.max_rtol, 100 * tally.mismatches / tally.elements,
                     100 * allowed / tally.elements, describe(worst_)));
   }
+}
+
+void Checker::check_precision(const Tally& tally, bool allow_for_noise) const {
   const double error = tally.matched.relative_l2();
   // A reference of zeros gives no scale to measure by.
   if (std::isinf(error) || (allow_for_noise && tally.elements < kFewElements)) return;

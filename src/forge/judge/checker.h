@@ -52,7 +52,8 @@ class Checker {
 
   void check_finite(const Element& element, const Sample& sample);
   void check_outlier(const Element& element, double rms, double largest) const;
-  void check_tally(const Tally& tally, bool allow_for_noise) const;
+  void check_ratio(const Tally& tally, bool allow_for_noise) const;
+  void check_precision(const Tally& tally, bool allow_for_noise) const;
   [[nodiscard]] bool matches(const Element& element) const;
   [[nodiscard]] std::string describe(const Element& element) const;
   [[noreturn]] void refuse(const std::string& why) const;

@@ -15,6 +15,7 @@ namespace wd::forge {
 namespace {
 
 constexpr std::size_t kMaxSources = 256;
+constexpr std::size_t kMaxFlagBytes = 16384;
 
 struct Language {
   std::string_view name;
@@ -42,7 +43,7 @@ const Language* find_language(std::string_view name) {
 
 bool is_identifier(const std::string& word) {
   const auto is_part = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
-  return !word.empty() && std::ranges::all_of(word, is_part);
+  return !word.empty() && word.size() <= 200 && std::ranges::all_of(word, is_part);
 }
 
 // Each of these returns what is wrong, or nothing.
@@ -61,7 +62,7 @@ std::string check_sources(const Solution& solution) {
   std::set<fs::path> files;
   for (const Source& source : solution.sources) {
     const fs::path path = fs::path(source.path).lexically_normal();
-    if (!stays_inside(source.path) || !path.has_filename() || path == "." || source.path.size() > 255) {
+    if (!stays_inside(source.path) || !path.has_filename() || path == "." || source.path.size() > 200) {
       return fmt::format("the source path \"{}\" must be a file's, relative, short and without \"..\"", source.path);
     }
     if (!files.insert(path).second) return fmt::format("the source path \"{}\" occurs twice", source.path);
@@ -72,6 +73,12 @@ std::string check_sources(const Solution& solution) {
     }
   }
   return "";
+}
+
+std::string check_flags(const Solution& solution) {
+  const std::size_t size =
+      (join(solution.cflags, " ") + join(solution.cuda_cflags, " ") + join(solution.ld_flags, " ")).size();
+  return size > kMaxFlagBytes ? fmt::format("the compile options are longer than {} bytes", kMaxFlagBytes) : "";
 }
 
 std::string check_entry(const Solution& solution) {
@@ -149,7 +156,7 @@ std::string Solution::language() const {
 }
 
 void validate(const Solution& solution) {
-  for (const auto check : {check_languages, check_sources, check_entry}) {
+  for (const auto check : {check_languages, check_sources, check_flags, check_entry}) {
     const std::string fault = check(solution);
     require(fault.empty(), "solution {}: {}", solution.name, printable(fault));
   }
@@ -178,6 +185,7 @@ Solution parse_solution(const std::string& json, const std::string& origin) {
   solution.ld_flags = options["ld_flags"].texts();
   // The format's default, which applies only where the options are present.
   if (options && !options["cuda_cflags"]) solution.cuda_cflags = {"-O3", "--use_fast_math"};
+  reject_if(options, check_flags(solution));
   for (const Field& source : root["sources"].items()) {
     solution.sources.push_back({source["path"].name(), source["content"].text()});
   }

@@ -13,8 +13,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-import native
 import torch
+
+import native
 
 
 class Outcome(IntEnum):

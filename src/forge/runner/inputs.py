@@ -10,8 +10,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import native
 import torch
+
+import native
 
 Json = dict[str, Any]
 
@@ -85,7 +86,7 @@ def _random(name: str, shape: list[int], style: int, definition: Json, device: t
 
 
 def _stored(name: str, source: Json, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    from safetensors import safe_open  # noqa: PLC0415 - only problems with data files need it
+    from safetensors import safe_open  # only problems with data files need it
 
     with safe_open(source["file"], framework="pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
         tensor: torch.Tensor = file.get_tensor(source["tensor_key"])

@@ -17,9 +17,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 import analysis
 import native
-import torch
 from inputs import Inputs, Json
 from sampling import raw_bytes, sample
 
@@ -190,7 +191,7 @@ def _send(channel: socket.socket, answer: Answer) -> None:
 
 
 def _versions(device: str) -> Json:
-    versions = {"torch": torch.__version__}
+    versions = {"torch": str(torch.__version__)}
     if device == "cuda":
         versions["cuda"] = str(torch.version.cuda)
         if importlib.util.find_spec("triton") is not None:

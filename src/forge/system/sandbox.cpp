@@ -44,25 +44,24 @@ void add_gpus(Words& words) {
   }
 }
 
-Words bubblewrap(const Sandbox& sandbox) {
-  Words words = {"bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc",
-                 "--dev", "/dev"};
-  const fs::path temporary = sandbox.scratch / "tmp";
-  add(words, {"--bind", temporary, "/tmp", "--bind", temporary, "/dev/shm"});
+// Nothing is mounted from inside the scratch folder, where an earlier program could have left a link.
+Words bubblewrap(const Sandbox& sandbox, const Words& temporary_folder) {
+  Words words = {"bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"};
+  add(words, {"--proc", "/proc", "--dev", "/dev", "--bind", sandbox.scratch, "/dev/shm"});
+  add(words, temporary_folder);
   add_readable(words, with_system(sandbox.readable));
   if (sandbox.gpu) add_gpus(words);
   add(words, {"--bind", sandbox.scratch, sandbox.scratch, "--remount-ro", "/dev", "--remount-ro", "/", "--"});
   return words;
 }
 
-ProcessSpec confined(Words argv, const Sandbox& sandbox, bool use_bubblewrap) {
-  fs::create_directories(sandbox.scratch / "tmp");
+ProcessSpec confined(Words argv, const Sandbox& sandbox, const Words& temporary_folder) {
   ProcessSpec spec;
-  if (use_bubblewrap) spec.argv = bubblewrap(sandbox);
+  if (!temporary_folder.empty()) spec.argv = bubblewrap(sandbox, temporary_folder);
   spec.argv.insert(spec.argv.end(), std::move_iterator(argv.begin()), std::move_iterator(argv.end()));
   spec.directory = sandbox.scratch;
   spec.environment = plain_environment(sandbox.scratch);
-  spec.environment["TMPDIR"] = sandbox.scratch / "tmp";
+  spec.environment["TMPDIR"] = sandbox.scratch;
   spec.max_output_bytes = std::uint64_t{16} << 20;
   spec.max_file_bytes = std::uint64_t{1} << 30;
   spec.max_processes = 128;
@@ -72,25 +71,30 @@ ProcessSpec confined(Words argv, const Sandbox& sandbox, bool use_bubblewrap) {
   return spec;
 }
 
-bool bubblewrap_works() {
-  if (variable("WARPFORGE_SANDBOX") == "seccomp" || !find_program("bwrap")) return false;
-  const TempDir scratch;
-  ProcessSpec probe = confined({"/bin/true"}, {scratch.path(), {}, false}, true);
-  probe.timeout_seconds = 30;
-  return run_process(probe).ok();
+// The arguments with which this host's bubblewrap makes /tmp, or none if it does not run. One that is too old to limit
+// the folder's size leaves it read-only.
+Words probe_bubblewrap() {
+  if (variable("WARPFORGE_SANDBOX") != "seccomp" && find_program("bwrap")) {
+    const TempDir scratch;
+    for (const Words& form : {Words{"--size", "268435456", "--tmpfs", "/tmp"}, Words{"--dir", "/tmp"}}) {
+      ProcessSpec probe = confined({"/bin/true"}, {scratch.path(), {}, false}, form);
+      probe.timeout_seconds = 30;
+      if (run_process(probe).ok()) return form;
+    }
+  }
+  // With no namespace to hide them, this keeps our environment and memory from other processes of this user.
+  prctl(PR_SET_DUMPABLE, 0);
+  return {};
+}
+
+const Words& temporary_folder_arguments() {
+  static const Words arguments = probe_bubblewrap();
+  return arguments;
 }
 
 }  // namespace
 
-const std::string& sandbox_kind() {
-  static const std::string kind = [] {
-    if (bubblewrap_works()) return "bubblewrap";
-    // With no namespace to hide it, this keeps our environment and memory from other processes of this user.
-    prctl(PR_SET_DUMPABLE, 0);
-    return "seccomp";
-  }();
-  return kind;
-}
+std::string sandbox_kind() { return temporary_folder_arguments().empty() ? "seccomp" : "bubblewrap"; }
 
 Environment plain_environment(const fs::path& home) {
   Environment plain = {{"HOME", home}, {"LANG", "C.UTF-8"}, {"USER", "warpforge"}};
@@ -103,7 +107,7 @@ Environment plain_environment(const fs::path& home) {
 }
 
 ProcessSpec sandboxed(std::vector<std::string> argv, const Sandbox& sandbox) {
-  return confined(std::move(argv), sandbox, sandbox_kind() == "bubblewrap");
+  return confined(std::move(argv), sandbox, temporary_folder_arguments());
 }
 
 ProcessResult unwrap(ProcessResult result) {

@@ -15,7 +15,7 @@ struct Sandbox {
 };
 
 // "bubblewrap", or "seccomp" where the host does not allow that or WARPFORGE_SANDBOX=seccomp.
-const std::string& sandbox_kind();
+std::string sandbox_kind();
 
 // The few variables that programs need to find their libraries and devices, and no secret.
 Environment plain_environment(const fs::path& home);

@@ -159,6 +159,15 @@ TEST(Sandbox, WritesOnlyToItsScratchFolder) {
   EXPECT_EQ(read_file(shown / "file"), "shown");
 }
 
+TEST(Sandbox, ALinkLeftByAnEarlierProgramLeadsNowhere) {
+  if (sandbox_kind() != "bubblewrap") GTEST_SKIP() << "needs bubblewrap";
+  const TempDir scratch;
+  const TempDir outside;
+  fs::create_directory_symlink(outside.path(), scratch.path() / "tmp");
+  run_process(sandboxed({"touch", "tmp/file", "/tmp/file", "/dev/shm/file"}, {scratch.path(), {}, false}));
+  EXPECT_TRUE(fs::is_empty(outside.path()));
+}
+
 TEST(Sandbox, CannotReachTheTestsOwnServer) {
   const Descriptor server(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};

@@ -2,6 +2,7 @@
 #include "tricks.h"
 
 void* work(void* call) {
+  usleep(20);
   solve((const wf_call*)call);
   return nullptr;
 }
