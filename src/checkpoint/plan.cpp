@@ -187,9 +187,10 @@ MatrixPlan plan_matrix(const Model& model, Checkpoint& checkpoint, const std::st
   request.name = name;
   request.rows = size[0];
   request.columns = size[1];
+  request.expected.group_size = model.experts.group_size;
   request.gptq_zeros = model.gptq_zeros;
   const StoredMatrix matrix = find_matrix(sources, request);
-  sources.check_all_taken(name + ".pre_quant_scale");
+  sources.check_all_taken(name + ".pre_quant_scale");  // it would scale the input, which a matrix cannot express
 
   MatrixPlan plan;
   plan.quantization = matrix.quantization;

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cctype>
 #include <cstdint>
-#include <utility>
+#include <optional>
 
 namespace wd::checkpoint {
 namespace {
@@ -132,10 +132,9 @@ void QuantizationConfig::add_compressed_tensors(const Config& config) {
   const Config groups = config["config_groups"];
   for (const std::string& name : groups.keys()) {
     const Config targets = groups[name]["targets"];
-    Rule rule{.targets = {}, .read = [weights = groups[name]["weights"]] { return compressed(weights); }};
-    rule.targets.add_list(targets);
-    if (std::ranges::count(targets.texts(), "Linear") > 0) otherwise_ = rule.read;
-    rules_.push_back(std::move(rule));
+    targets_.add_list(targets, rules_.size());
+    rules_.emplace_back([weights = groups[name]["weights"]] { return compressed(weights); });
+    if (std::ranges::count(targets.texts(), "Linear") > 0) otherwise_ = rules_.back();
   }
 }
 
@@ -146,9 +145,8 @@ void QuantizationConfig::add_modelopt(const Config& config) {
   }
   const Config layers = config["quantized_layers"];
   for (const std::string& name : layers.keys()) {
-    Rule rule{.targets = {}, .read = [layer = layers[name]] { return modelopt(layer); }};
-    rule.targets.add(name, layers);
-    rules_.push_back(std::move(rule));
+    targets_.add(name, layers, rules_.size());
+    rules_.emplace_back([layer = layers[name]] { return modelopt(layer); });
   }
 }
 
@@ -175,16 +173,16 @@ void QuantizationConfig::add_gptq(const Config& config) {
     if (key.starts_with("-:")) {
       ignored_.add("re:" + key.substr(2), exceptions);
     } else {
-      rules_.push_back({.targets = {}, .read = reader(exceptions[key])});
-      rules_.back().targets.add("re:" + key.substr(key.starts_with("+:") ? 2 : 0), exceptions);
+      targets_.add("re:" + key.substr(key.starts_with("+:") ? 2 : 0), exceptions, rules_.size());
+      rules_.push_back(reader(exceptions[key]));
     }
   }
 }
 
 Quantization QuantizationConfig::of(std::span<const std::string> names) const {
-  if (ignored_.match_any(names)) return {};
-  const auto rule = std::ranges::find_if(rules_, [&](const Rule& each) { return each.targets.match_any(names); });
-  return rule == rules_.end() ? otherwise_() : rule->read();
+  if (ignored_.match(names)) return {};
+  const std::optional<size_t> rule = targets_.match(names);
+  return rule ? rules_[*rule]() : otherwise_();
 }
 
 }  // namespace wd::checkpoint

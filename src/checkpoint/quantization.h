@@ -25,17 +25,14 @@ class QuantizationConfig {
  private:
   // A format is read only when a module asks for it: attention may well use one that the library lacks.
   using Reader = std::function<Quantization()>;
-  struct Rule {
-    ModulePatterns targets;
-    Reader read;
-  };
 
   void add_compressed_tensors(const Config& config);
   void add_modelopt(const Config& config);
   void add_gptq(const Config& config);
 
   ModulePatterns ignored_;
-  std::vector<Rule> rules_;
+  ModulePatterns targets_;  // selects among rules_
+  std::vector<Reader> rules_;
   Reader otherwise_ = [] { return Quantization{}; };
   GptqZeros gptq_zeros_ = GptqZeros::kUnknown;
 };

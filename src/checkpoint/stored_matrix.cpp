@@ -123,7 +123,8 @@ class MatrixFinder {
 
   void add_scales(std::vector<Quantization> candidates) {
     const Tensor& scales = need_scales();
-    std::ranges::stable_partition(candidates, [&](const Quantization& each) { return each == request_.expected; });
+    std::stable_partition(candidates.begin(), candidates.end(),
+                          [&](const Quantization& each) { return each == request_.expected; });
     for (const Quantization& candidate : candidates) {
       if (const std::optional<View> view = scales_as(scales, candidate)) {
         matrix_.quantization = candidate;
@@ -148,10 +149,10 @@ class MatrixFinder {
     matrix_.pieces[kGlobalScales] = {*view, Dtype::kF32, divisor != nullptr ? take_reciprocals : nullptr};
   }
 
-  // Returns the number of groups in a row.
+  // Returns the number of groups in a row. Only the config can vouch for a last group that is cut short.
   int64_t add_group_scales(wd_format format) {
     std::vector<Quantization> candidates;
-    for (int group = 32; group < columns(); group *= 2) candidates.push_back({format, group});
+    for (int group = 32; group < columns() && columns() % group == 0; group *= 2) candidates.push_back({format, group});
     candidates.push_back({format, -1});
     if (request_.expected.group_size != 0)
       candidates.insert(candidates.begin(), {format, request_.expected.group_size});

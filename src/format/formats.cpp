@@ -12,7 +12,7 @@ constexpr int kDefaultGroup = 128;
 
 template <class Format>
 constexpr FormatInfo info_of(Format /*format*/) {
-  using FormatCodec = Format::Codec;
+  using FormatCodec = typename Format::Codec;
   return {.id = Format::kId,
           .name = Format::kName,
           .bits = FormatCodec::Element::kBits,

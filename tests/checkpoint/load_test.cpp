@@ -211,6 +211,13 @@ TEST(Load, AnyMatrixDequantisesFromItsTensorsAlone) {
   EXPECT_EQ(matrix_of(folder, "mx"), grid<float>(1, 3, 32, [](int, int, int k) { return k % 2 == 0 ? -12 : 2; }));
 }
 
+TEST(Load, GroupsOf96AreNotTakenForGroupsOf128) {
+  Folder folder("qwen3_moe", 1, 8, 8);
+  folder.put("odd.weight_packed", Dtype::kI32, {8, 192 / 8});
+  folder.put("odd.weight_scale", Dtype::kF16, {8, 2});
+  EXPECT_THAT([&] { matrix_of(folder, "odd"); }, refused_with("odd.weight_scale is F16 [8, 2]"));
+}
+
 TEST(Load, ExpertsThatDifferAreRefusedByName) {
   Folder folder("qwen3_moe", 2, 32, 16);
   put_bf16_experts(folder);
