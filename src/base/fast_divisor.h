@@ -21,6 +21,18 @@ struct FastDivisor {
   [[nodiscard]] WD_HOST_DEVICE int divide(int value) const {
     return static_cast<int>(uint64_t{static_cast<uint32_t>(value)} * multiplier >> shift);
   }
+  [[nodiscard]] WD_HOST_DEVICE int remainder(int value) const { return value - divide(value) * divisor; }
+};
+
+// The same for a divisor that a kernel finds out for itself. The value times the divisor must be below 2^31.
+struct SmallDivisor {
+  uint32_t multiplier;
+
+  WD_HOST_DEVICE explicit SmallDivisor(int divisor) : multiplier(divisor > 0 ? 0x80000000U / divisor + 1 : 0) {}
+
+  [[nodiscard]] WD_HOST_DEVICE int divide(int value) const {
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(value) * 2} * multiplier >> 32);
+  }
 };
 
 }  // namespace wd

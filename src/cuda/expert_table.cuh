@@ -1,6 +1,5 @@
 // Which pairs chose each expert. Every block works this out for itself from the ids, in shared memory, so there is no
-// sorting kernel. Groups come in order of expert, the same in every block. The order of a group's members varies, and
-// no result depends on it.
+// sorting kernel. No step depends on timing, so all blocks get the same groups with the same members.
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -8,92 +7,153 @@
 
 namespace wd::cuda {
 
-// A chosen expert and its run of members, in one register.
+// An expert with some of the pairs that chose it, in one register. A popular expert has several, side by side.
 struct Group {
   uint32_t bits;
 
-  static __device__ Group of(int expert, int first, int size) { return {uint32_t(expert | first << 10 | size << 20)}; }
-  __device__ int expert() const { return bits & 1023; }
-  __device__ int first() const { return bits >> 10 & 1023; }
-  __device__ int size() const { return bits >> 20; }
-  __device__ Group without_first(int count) const { return of(expert(), first() + count, size() - count); }
-};
-
-struct Member {
-  uint16_t bits;
-
-  __device__ int token() const { return bits >> 5; }
-  __device__ int slot() const { return bits & 31; }
-  __device__ int pair(int top_k) const { return token() * top_k + slot(); }
+  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 16 | expert << 6 | size)}; }
+  __device__ int index() const { return bits >> 16; }
+  __device__ int expert() const { return bits >> 6 & 1023; }
+  __device__ int size() const { return bits & 63; }
 };
 
 class ExpertTable {
  public:
-  __device__ ExpertTable(uint8_t* memory, const ExpertsStep& step)
-      : memory_(memory), layout_(step.experts.count, step.pairs()) {}
+  __device__ ExpertTable(uint8_t* shared, const ExpertsStep& step, const StreamPlan& plan)
+      : shared_(shared), step_(step), plan_(plan) {}
 
   // Reads no global memory, so it can run before the kernel waits.
-  __device__ void clear() const {
-    for (int word = threadIdx.x; word < layout_.groups / 4; word += blockDim.x) at<uint32_t>(0)[word] = 0;
+  __device__ __forceinline__ void clear() const {
+    if (fits_one_warp()) return;
+    const int vectors = (plan_.shared.expert_groups - plan_.shared.counts) / 16;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < vectors; i += blockDim.x) at<uint4>(plan_.shared.counts)[i] = {};
     __syncthreads();
   }
 
   // Returns the number of groups.
-  __device__ int build(const ExpertsStep& step) const {
-    uint32_t* chosen = at<uint32_t>(TableLayout::kChosenBits);
-    int* counts = at<int>(TableLayout::kExpertCounts);
-    uint16_t* ranks = at<uint16_t>(layout_.pair_ranks);
-    const int pairs = step.pairs();
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
-      const int expert = step.expert_of(pair / step.top_k, pair % step.top_k);
-      pair_experts()[pair] = expert;
-      if (expert < 0) continue;
-      ranks[pair] = atomicAdd(&counts[expert], 1);
-      atomicOr(&chosen[expert / 32], 1U << expert % 32);
+  __device__ __forceinline__ int build() const {
+    if (threadIdx.x == 0) *work_counter() = plan_.warps;
+    if (!fits_one_warp()) {
+      count_pairs();
+      __syncthreads();
+      number_groups();
+      __syncthreads();
+      place_pairs();
+    } else if (threadIdx.x < kWarpSize) {
+      build_in_one_warp();
     }
     __syncthreads();
-
-    // Each expert's first pair makes its group, and leaves the group's first member in place of the count.
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
-      const int expert = pair_experts()[pair];
-      if (expert < 0 || ranks[pair] != 0) continue;
-      int index = __popc(chosen[expert / 32] & ((1U << expert % 32) - 1));
-      for (int word = 0; word < expert / 32; ++word) index += __popc(chosen[word]);
-      const int size = counts[expert];
-      counts[expert] = atomicAdd(at<int>(TableLayout::kCounters), size);
-      at<Group>(layout_.groups)[index] = Group::of(expert, counts[expert], size);
-    }
-    const int groups = __reduce_add_sync(kAllLanes, __popc(chosen[lane_index()]));
-    __syncthreads();
-
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
-      const int expert = pair_experts()[pair];
-      if (expert < 0) continue;
-      at<Member>(layout_.members)[counts[expert] + ranks[pair]].bits = pair / step.top_k << 5 | pair % step.top_k;
-    }
-    __syncthreads();
-    return groups;
+    return *at<int>(SharedLayout::kGroupCount);
   }
 
-  __device__ Group group(int index) const { return at<Group>(layout_.groups)[index]; }
-  __device__ Member member(Group group, int index) const { return at<Member>(layout_.members)[group.first() + index]; }
-  __device__ int16_t* pair_experts() const { return at<int16_t>(layout_.pair_experts); }
+  __device__ Group group(int index) const { return at<Group>(SharedLayout::kGroups)[index]; }
+  __device__ uint16_t& member(int group, int index) const {
+    return at<uint16_t>(plan_.shared.members)[(group << plan_.group_log2) + index];
+  }
+  __device__ int16_t* pair_experts() const { return at<int16_t>(plan_.shared.pair_experts); }
 
-  // For the kernel's own use. The counter starts at 0.
-  __device__ float* pair_weights() const { return at<float>(layout_.pair_weights); }
-  __device__ int* work_counter() const { return at<int>(TableLayout::kCounters) + 1; }
+  // Positions in the block's queue of work. Each warp starts with its own index.
+  __device__ int take_position() const {
+    int position = 0;
+    if (lane_index() == 0) position = increment_shared(work_counter());
+    return __shfl_sync(kAllLanes, position, 0);
+  }
 
  private:
+  struct ExpertGroups {
+    uint16_t first;  // counted from the start of the expert's run of 32
+    uint16_t pairs;
+  };
+
   template <class T>
   __device__ T* at(int offset) const {
-    return reinterpret_cast<T*>(memory_ + offset);
+    return reinterpret_cast<T*>(shared_ + offset);
+  }
+  __device__ int* work_counter() const { return at<int>(SharedLayout::kWorkCounter); }
+  __device__ bool fits_one_warp() const { return step_.pairs() <= kWarpSize; }
+  __device__ int group_pairs() const { return 1 << plan_.group_log2; }
+  __device__ uint16_t& count(int pair, int expert) const {
+    return at<uint16_t>(plan_.shared.counts)[pair / kWarpSize * step_.experts.count + expert];
   }
 
-  uint8_t* memory_;
-  TableLayout layout_;
+  __device__ __forceinline__ int fetch_expert(int pair) const {
+    if (pair >= step_.pairs()) return -1;
+    return pair_experts()[pair] = step_.expert_of(plan_.top_k.divide(pair), plan_.top_k.remainder(pair));
+  }
+
+  // `rank` counts the earlier pairs that chose the same expert, of `total`.
+  __device__ __forceinline__ void place(int pair, int expert, int group, int rank, int total) const {
+    const int index = rank & (group_pairs() - 1);
+    member(group, index) = pair;
+    if (index == 0)
+      at<Group>(SharedLayout::kGroups)[group] = Group::of(group, expert, min(total - rank, group_pairs()));
+  }
+
+  __device__ __forceinline__ void build_in_one_warp() const {
+    const int pair = threadIdx.x;
+    const int expert = fetch_expert(pair);
+    const uint32_t up_to_me = (2U << pair) - 1;
+    const uint32_t peers = __match_any_sync(kAllLanes, expert);
+    const int rank = __popc(peers & up_to_me) - 1;
+    const uint32_t leaders = __ballot_sync(kAllLanes, expert >= 0 && (rank & (group_pairs() - 1)) == 0);
+    if (pair == 0) *at<int>(SharedLayout::kGroupCount) = __popc(leaders);
+    if (expert < 0) return;
+    place(pair, expert, __popc(leaders << __clz(leaders & peers & up_to_me)) - 1, rank, __popc(peers));
+  }
+
+  // For each 32 pairs, how many chose each expert.
+  __device__ __forceinline__ void count_pairs() const {
+#pragma unroll 1
+    for (int pair = threadIdx.x; pair < round_up(step_.pairs(), kWarpSize); pair += blockDim.x) {
+      const int expert = fetch_expert(pair);
+      const uint32_t peers = __match_any_sync(kAllLanes, expert);
+      const int rank = __popc(peers & ((1U << lane_index()) - 1));
+      if (expert < 0) continue;
+      at<uint16_t>(plan_.shared.pair_ranks)[pair] = rank;
+      if (rank == 0) count(pair, expert) = __popc(peers);
+    }
+  }
+
+  // Turns those counts into running totals, and numbers the groups within each run of 32 experts.
+  __device__ __forceinline__ void number_groups() const {
+    const int experts = step_.experts.count;
+#pragma unroll 1
+    for (int expert = threadIdx.x; expert < round_up(experts, kWarpSize); expert += blockDim.x) {
+      int total = 0;
+#pragma unroll 1
+      for (int pair = 0; expert < experts && pair < step_.pairs(); pair += kWarpSize) {
+        const int here = count(pair, expert);
+        count(pair, expert) = total;
+        total += here;
+      }
+      const int groups = (total + group_pairs() - 1) >> plan_.group_log2;
+      const int through = warp_running_sum(groups);
+      if (expert < experts)
+        at<ExpertGroups>(plan_.shared.expert_groups)[expert] = {uint16_t(through - groups), uint16_t(total)};
+      if (lane_index() == kWarpSize - 1) at<int>(plan_.shared.run_totals)[expert / kWarpSize] = through;
+    }
+  }
+
+  __device__ __forceinline__ void place_pairs() const {
+    const bool has_run = lane_index() * kWarpSize < step_.experts.count;
+    const int run_total = has_run ? at<int>(plan_.shared.run_totals)[lane_index()] : 0;
+    const int through = warp_running_sum(run_total);
+    if (threadIdx.x == kWarpSize - 1) *at<int>(SharedLayout::kGroupCount) = through;
+#pragma unroll 1
+    for (int pair = threadIdx.x; pair < round_up(step_.pairs(), kWarpSize); pair += blockDim.x) {
+      const int expert = pair < step_.pairs() ? pair_experts()[pair] : -1;
+      const int run_first = __shfl_sync(kAllLanes, through - run_total, max(expert, 0) / kWarpSize);
+      if (expert < 0) continue;
+      const ExpertGroups groups = at<ExpertGroups>(plan_.shared.expert_groups)[expert];
+      const int rank = count(pair, expert) + at<uint16_t>(plan_.shared.pair_ranks)[pair];
+      place(pair, expert, run_first + groups.first + (rank >> plan_.group_log2), rank, groups.pairs);
+    }
+  }
+
+  uint8_t* shared_;
+  const ExpertsStep& step_;
+  const StreamPlan& plan_;
 };
 
 }  // namespace wd::cuda

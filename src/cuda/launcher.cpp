@@ -51,8 +51,7 @@ Launcher::Launcher(const wd_context& context)
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device_);
   if (major < 8) fail(ErrorKind::kUnsupported, "GPU {} has compute capability {}.x; 8.0 is needed", device_, major);
   gpu_ = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device_),
-          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_),
-          .shared_bytes_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device_)};
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_)};
 }
 
 void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {

@@ -10,6 +10,17 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// Keeps a lane's constant in a register. The compiler would otherwise work it out again in every stage.
+__device__ __forceinline__ int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
+// base + index * size, in one instruction.
+template <class T>
+__device__ __forceinline__ const T* offset_by(const T* base, int index, int size) {
+  const T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(index), "r"(size), "l"(base));
+  return result;
+}
+
 // The shuffle tells the compiler that the result is the same in every lane.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
@@ -17,6 +28,21 @@ __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
+}
+
+// The sum over this lane and those below it.
+__device__ __forceinline__ int warp_running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
+// Returns the count before. Unlike for an addition, the compiler adds no code to merge the lanes' requests.
+__device__ __forceinline__ int increment_shared(int* counter) {
+  return atomicInc(reinterpret_cast<unsigned*>(counter), 0x7fffffffU);
 }
 
 // Returns once the kernels before this one have finished and their writes can be seen.
@@ -40,6 +66,24 @@ __device__ __forceinline__ uint4 load_vector(const void* address) {
   return v;
 }
 
+__device__ __forceinline__ uint4 load_vector_or_zeros(const void* address, bool inside) {
+  uint4 v{};
+  asm volatile("{ .reg .pred inside; setp.ne.u32 inside, %5, 0; @inside ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(address), "r"(static_cast<int>(inside)));
+  return v;
+}
+
+// The result is a whole register, so that nothing touches it, and so waits for it, until it is used.
+template <class T>
+__device__ __forceinline__ uint32_t load_global(const T* address) {
+  uint32_t value;
+  if constexpr (sizeof(T) == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  if constexpr (sizeof(T) == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(address));
+  if constexpr (sizeof(T) == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -51,13 +95,10 @@ __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* addr
 #endif
 }
 
-__device__ __forceinline__ uint64_t l2_policy(bool evict_first) {
+// Weights are read once, so they should not push anything else out of L2. This is worth 10 to 20% of the bandwidth.
+__device__ __forceinline__ uint64_t evict_first_policy() {
   uint64_t policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
@@ -90,8 +131,11 @@ __device__ __forceinline__ void load_shared(uint32_t (&words)[2], uint32_t addre
   asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
 }
 
-__device__ __forceinline__ void load_shared(uint32_t (&words)[1], uint32_t address) {
-  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+// Four 8x4 matrices of words: lanes 8m to 8m + 7 point at the rows of matrix m, and lane l gets word l of each.
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
 }
 
 // sums[16x8] += a[16x16] * b[16x8], in BF16 with FP32 accumulation.

@@ -42,7 +42,8 @@ __device__ __forceinline__ float octet_dot(const Matrix& matrix, int expert, int
   load_words(words, matrix.weights.at(expert, row) + column * Element::kBits / 8, wide);
   uint32_t operand = Widen<Element>::kOperand;
   if constexpr (Codec::kZeroPoints) {
-    operand = Widen<Element>::operand_with_zero_point(zero_point_at<Codec>(matrix, expert, row, column));
+    operand =
+        doubled_half(Widen<Element>::operands_with_zero_points(zero_point_at<Codec>(matrix, expert, row, column)), 0);
   }
   Bf16Pairs weights = Widen<Element>::octet(words, operand);
   NanWatch<Element> watch;

@@ -1,4 +1,4 @@
-// One warp's work on one stage: 16 rows of weights, as stored, times the inputs of up to 8 pairs.
+// One warp's arithmetic on one stage: 16 rows of weights, as stored, times the inputs of up to 8 pairs.
 //
 // Quad q of the warp holds rows q and q + 8 and pair q. In each step of 32 columns, lane t of a quad takes octet t:
 //
@@ -8,152 +8,62 @@
 // A step never crosses a block of 32 or more columns, so scales multiply FP32 sums and nothing is rounded twice.
 #pragma once
 
-#include "cuda/ptx.cuh"
-#include "format/matrix.h"
-#include "format/widen.h"
-#include "moe/tile_plan.h"
+#include "cuda/stage_source.cuh"
 
 namespace wd::cuda {
 
-constexpr int kStepColumns = 32;
 constexpr int kMmaPairs = 8;
 
-// Eight rows of a tile. Only the first `rows` are read, and that may be none.
-struct HalfTile {
-  const Matrix& matrix;
-  int expert;
-  int first_row;
-  int rows;
-};
-
 template <class Codec>
-struct StageShape {
-  using Element = typename Codec::Element;
-  static constexpr int kBits = Element::kBits;
-  static constexpr int kColumns = stage_columns(kBits);
-  static constexpr int kSteps = kColumns / kStepColumns;
-  static constexpr int kStepBytes = kStepColumns * kBits / 8;
-  static constexpr int kRowBytes = kSteps * kStepBytes;
-  static constexpr int kHalfBytes = 8 * kRowBytes;
-
-  // Rows are stored with their steps shuffled, so that a step of neighbouring rows falls in different banks.
-  static __device__ uint32_t place(int row, int byte) { return row * kRowBytes + (byte ^ (row * kStepBytes % 128)); }
-};
-
-// Starts copying a half tile's stage to shared memory. Columns outside the matrix become zeros.
-template <class Codec>
-__device__ __forceinline__ void copy_half(uint32_t to, const HalfTile& half, int column, bool wide, uint64_t policy) {
+class StageScales {
+ public:
   using Shape = StageShape<Codec>;
-  const Plane& weights = half.matrix.weights;
-  const uint32_t row_bytes = half.matrix.columns * Shape::kBits / 8;
-  const int first_byte = column / 8 * Shape::kBits;
-  if (wide) {
-    constexpr int kLanesPerRow = Shape::kRowBytes / 16;
-    constexpr int kRowsPerCopy = kWarpSize / kLanesPerRow;
-    const int row = lane_index() / kLanesPerRow;
-    const int byte = lane_index() % kLanesPerRow * 16;
-    const int rows = uint32_t(first_byte + byte) < row_bytes ? half.rows - row : 0;
-    const uint8_t* from = weights.at(half.expert, half.first_row + row) + (first_byte + byte);
-#pragma unroll
-    for (int i = 0; i < 8; i += kRowsPerCopy) {
-      copy_16_async(to + Shape::place(row + i, byte), from, i < rows, policy);
-      from += kRowsPerCopy * weights.row_stride;
-    }
-    return;
-  }
-#pragma unroll 1
-  for (int index = lane_index() * 4; index < Shape::kHalfBytes; index += kWarpSize * 4) {
-    const int row = index / Shape::kRowBytes;
-    const int byte = index % Shape::kRowBytes;
-    const bool inside = row < half.rows && uint32_t(first_byte + byte) < row_bytes;
-    const uint8_t* from = inside ? weights.at(half.expert, half.first_row + row) + (first_byte + byte) : weights.data;
-    copy_4_async(to + Shape::place(row, byte), from, inside);
-  }
-}
-
-// A row's scales for one stage, dealt out over the lanes of its quad: lane t holds spans t, t + 4, and so on.
-template <class Codec>
-struct ScaleShape {
-  static constexpr int kSpan = Codec::kScaled ? Codec::kSpan : StageShape<Codec>::kColumns;
-  static constexpr int kPerLane = Codec::kScaled ? ceil_div(StageShape<Codec>::kColumns / kSpan, 4) : 0;
-  static constexpr int kStorage = kPerLane > 0 ? kPerLane : 1;
-  static constexpr bool kInOperand = kSpan < kStepColumns;  // too fine for the sums
-  static constexpr bool kInSums = Codec::kScaled && !kInOperand;
-  static constexpr bool kHasOperands = kInOperand || Codec::kZeroPoints;
-};
-
-template <class Codec>
-struct StoredScales {
-  using Shape = ScaleShape<Codec>;
-  uint32_t scales[Shape::kStorage] = {};
-  uint32_t zero_points[Shape::kStorage] = {};  // a byte, in which the row's nibble is still to be picked
-  int zero_point_shift = 0;
-
-  // Rows and columns outside the matrix take the nearest scale: their weights and inputs are zeros.
-  __device__ __forceinline__ void load(const HalfTile& half, int column) {
-    if constexpr (Codec::kScaled) {
-      const Matrix& matrix = half.matrix;
-      const int row = min(half.first_row + lane_index() / 4, matrix.rows - 1);
-      const uint8_t* scale_row = matrix.scale_row(half.expert, row);
-      uint32_t blocks[Shape::kStorage];
-#pragma unroll
-      for (int i = 0; i < Shape::kPerLane; ++i) {
-        blocks[i] = matrix.block_column(min(column + (lane_index() % 4 + 4 * i) * Shape::kSpan, matrix.columns - 1));
-      }
-      const int bytes = dtype_bytes(scale_dtype_of<Codec>(matrix));
-      if (bytes == 4) {
-        gather(reinterpret_cast<const uint32_t*>(scale_row), blocks);
-      } else if (bytes == 2) {
-        gather(reinterpret_cast<const uint16_t*>(scale_row), blocks);
-      } else {
-        gather(scale_row, blocks);
-      }
-      if constexpr (Codec::kZeroPoints) {
-        const uint8_t* words = matrix.zero_points.at(half.expert, row / 8) + row % 8 / 2;
-        for (int i = 0; i < Shape::kPerLane; ++i) zero_points[i] = words[4 * blocks[i]];
-        zero_point_shift = row % 2 * 4;
-      }
-    }
-  }
-
-  template <class T>
-  __device__ __forceinline__ void gather(const T* row, const uint32_t (&blocks)[Shape::kStorage]) {
-#pragma unroll
-    for (int i = 0; i < Shape::kPerLane; ++i) scales[i] = row[blocks[i]];
-  }
-};
-
-template <class Codec>
-struct RowScales {
-  using Shape = ScaleShape<Codec>;
   using Widener = Widen<typename Codec::Element>;
-  float factors[Shape::kStorage];
-  uint32_t operands[Shape::kStorage];
 
-  __device__ __forceinline__ void decode(const StoredScales<Codec>& stored, wd_dtype dtype) {
-#pragma unroll
-    for (int i = 0; i < Shape::kPerLane; ++i) {
-      if constexpr (Shape::kInOperand) {
-        operands[i] = Widener::operand_with_scale(stored.scales[i]);
+  __device__ __forceinline__ StageScales(const StoredScales<Codec>& stored, wd_dtype dtype) {
+    if constexpr (Shape::kScalesSums) {
+      if (dtype == WD_F32) {
+        decode_factors(stored, WD_F32);
+      } else if (dtype == WD_BF16) {
+        decode_factors(stored, WD_BF16);
+      } else if (dtype == WD_F16) {
+        decode_factors(stored, WD_F16);
       } else {
-        factors[i] = decode_bits(stored.scales[i], dtype);
+        decode_factors(stored, WD_E8M0);
       }
-      if constexpr (Codec::kZeroPoints) {
-        operands[i] = Widener::operand_with_zero_point(stored.zero_points[i] >> stored.zero_point_shift & 15);
+    }
+#pragma unroll
+    for (int i = 0; i < Shape::kLaneSpans; ++i) {
+      if constexpr (Shape::kScalesOperand) {
+        operands_[i] = Widener::operands_with_scales(stored.scales[0][i] + (stored.scales[1][i] << 16));
+      } else if constexpr (Codec::kZeroPoints) {
+        const uint32_t bytes = stored.zero_points[0][i] + (stored.zero_points[1][i] << 16);
+        operands_[i] = Widener::operands_with_zero_points(bytes >> 4 * stored.odd_row & 0x000f000fU);
       }
     }
   }
 
-  __device__ __forceinline__ float factor(int step) const {
+  __device__ __forceinline__ float factor(int half, int step) const {
     const int span = step * kStepColumns / Shape::kSpan;
-    return __shfl_sync(kAllLanes, factors[span / 4], span % 4, 4);
+    return __shfl_sync(kAllLanes, factors_[half][span / 4], span % 4, 4);
   }
 
-  __device__ __forceinline__ uint32_t operand(int step) const {
-    if constexpr (!Shape::kHasOperands) return Widener::kOperand;
+  // One operand for each half of the tile.
+  __device__ __forceinline__ uint32_t operands(int step) const {
+    if constexpr (!Shape::kScalesOperand && !Codec::kZeroPoints) return Widener::kOperand;
     const int span = step * kStepColumns / Shape::kSpan;
-    return __shfl_sync(kAllLanes, operands[span / 4], span % 4 + lane_index() % 4 * 8 / Shape::kSpan, 4);
+    return __shfl_sync(kAllLanes, operands_[span / 4], span % 4 + lane_index() % 4 * 8 / Shape::kSpan, 4);
   }
+
+ private:
+  __device__ __forceinline__ void decode_factors(const StoredScales<Codec>& stored, wd_dtype dtype) {
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::kLaneSpans; ++i)
+      factors_[i % 2][i / 2] = decode_bits(stored.scales[i % 2][i / 2], dtype);
+  }
+
+  float factors_[2][Shape::kLaneSpans];
+  uint32_t operands_[Shape::kLaneSpans];
 };
 
 // One pair's inputs for a stage, held by a quad. A quad without a pair keeps old values, which reach no stored sum.
@@ -162,53 +72,81 @@ struct StageInputs {
   using Shape = StageShape<Codec>;
   uint4 octets[Shape::kSteps] = {};
 
+  static __device__ int lane_column() { return lane_index() % 4 * 8; }
+
+  // `row` points at lane_column() of the pair's inputs.
   __device__ __forceinline__ void load(const uint16_t* row, int column, int columns) {
-    const int mine = column + lane_index() % 4 * 8;
+    const uint16_t* from = offset_by(row, column, sizeof *row);
     if (column >= 0 && column + Shape::kColumns <= columns) {
 #pragma unroll
-      for (int step = 0; step < Shape::kSteps; ++step) octets[step] = load_vector(row + mine + step * kStepColumns);
+      for (int step = 0; step < Shape::kSteps; ++step) octets[step] = load_vector(from + step * kStepColumns);
       return;
     }
+    const int mine = column + lane_column();
 #pragma unroll
     for (int step = 0; step < Shape::kSteps; ++step) {
-      octets[step] = {};
-      if (uint32_t(mine + step * kStepColumns) < uint32_t(columns)) {
-        octets[step] = load_vector(row + mine + step * kStepColumns);
-      }
+      octets[step] =
+          load_vector_or_zeros(from + step * kStepColumns, uint32_t(mine + step * kStepColumns) < uint32_t(columns));
     }
   }
 };
 
+// Where in a stage this lane reads its first step from.
+template <class Codec>
+__device__ __forceinline__ uint32_t reading_place() {
+  using Shape = StageShape<Codec>;
+  const int lane = lane_index();
+  if (Shape::kBits != 4) return Shape::place(lane / 4, lane % 4 * Shape::kBits);
+  return Shape::place(lane % 16, lane / 16 * Shape::kStepBytes);
+}
+
+// The lane's octets of two steps, by step and half.
+template <class Codec, int Words>
+__device__ __forceinline__ void load_two_steps(uint32_t (&words)[2][2][Words], uint32_t first, int first_step) {
+  using Shape = StageShape<Codec>;
+  const auto at_step = [&](int step) {
+    return (first ^ step * Shape::kStepBytes % 128) + step * Shape::kStepBytes / 128 * 128;
+  };
+  if constexpr (Words == 1) {
+    uint32_t loaded[4];
+    load_matrices(loaded, at_step(first_step));
+    for (int i = 0; i < 4; ++i) words[i / 2][i % 2][0] = loaded[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      load_shared(words[i / 2][i % 2], at_step(first_step + i / 2) + i % 2 * Shape::kHalfBytes);
+  }
+}
+
+// `first` is the stage's address plus reading_place().
 // Leaves the mma's layout in `sums`: (row q, pair 2t), (row q, pair 2t + 1), then the same for row q + 8.
 template <class Codec>
-__device__ __forceinline__ void multiply_stage(float (&sums)[4], uint32_t stage, const RowScales<Codec> (&scales)[2],
+__device__ __forceinline__ void multiply_stage(float (&sums)[4], uint32_t first, const StageScales<Codec>& scales,
                                                const StageInputs<Codec>& inputs) {
   using Shape = StageShape<Codec>;
-  using Scales = ScaleShape<Codec>;
   using Element = typename Codec::Element;
   NanWatch<Element> watches[2];
+  uint32_t words[2][2][Widen<Element>::kWords];
   float span_sums[4] = {};
   for (float& sum : sums) sum = 0;
-  const uint32_t first = stage + Shape::place(lane_index() / 4, lane_index() % 4 * Shape::kBits);
 #pragma unroll
   for (int step = 0; step < Shape::kSteps; ++step) {
-    const int byte = step * Shape::kStepBytes;
+    if (step % 2 == 0) load_two_steps<Codec>(words, first, step);
+    const uint32_t operands = scales.operands(step);
     Bf16Pairs weights[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint32_t words[Widen<Element>::kWords];
-      load_shared(words, (first ^ byte % 128) + byte / 128 * 128 + half * Shape::kHalfBytes);
-      weights[half] = Widen<Element>::octet(words, scales[half].operand(step));
-      watches[half].look_at(words);
+      weights[half] = Widen<Element>::octet(words[step % 2][half], doubled_half(operands, half));
+      watches[half].look_at(words[step % 2][half]);
       if (step == Shape::kSteps - 1) watches[half].spoil(weights[half]);
     }
     const uint4& octet = inputs.octets[step];
     const Bf16Pairs x = in_widened_order<Element>({{octet.x, octet.y, octet.z, octet.w}});
-    float (&into)[4] = Scales::kInSums ? span_sums : sums;
+    float (&into)[4] = Shape::kScalesSums ? span_sums : sums;
     mma(into, weights[0].pair[0], weights[1].pair[0], weights[0].pair[1], weights[1].pair[1], x.pair[0], x.pair[1]);
     mma(into, weights[0].pair[2], weights[1].pair[2], weights[0].pair[3], weights[1].pair[3], x.pair[2], x.pair[3]);
-    if (Scales::kInSums && (step + 1) * kStepColumns % Scales::kSpan == 0) {
-      const float factors[2] = {scales[0].factor(step), scales[1].factor(step)};
+    if (Shape::kScalesSums && (step + 1) * kStepColumns % Shape::kSpan == 0) {
+      const float factors[2] = {scales.factor(0, step), scales.factor(1, step)};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         sums[i] = fmaf(span_sums[i], factors[i / 2], sums[i]);
@@ -216,7 +154,7 @@ __device__ __forceinline__ void multiply_stage(float (&sums)[4], uint32_t stage,
       }
     }
   }
-  if constexpr (Scales::kInOperand) {
+  if constexpr (Shape::kScalesOperand) {
     for (float& sum : sums) sum = __fmul_rn(sum, Widen<Element>::kShrink);
   }
 }

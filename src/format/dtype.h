@@ -11,9 +11,8 @@
 namespace wd {
 
 WD_HOST_DEVICE constexpr int dtype_bytes(wd_dtype dtype) {
-  if (dtype == WD_BF16 || dtype == WD_F16) return 2;
-  if (dtype == WD_F32 || dtype == WD_I32) return 4;
-  return dtype == WD_I64 ? 8 : 1;
+  constexpr uint32_t kNibbleForEach = 0x11844221U;  // no branches, since kernels ask
+  return static_cast<int>((kNibbleForEach >> (4 * dtype)) & 15U);
 }
 
 // Loading is apart from decoding so that a kernel can ask for a value long before it needs it.
@@ -34,7 +33,13 @@ WD_HOST_DEVICE float load_float(const void* address, wd_dtype dtype) {
   return decode_bits(load_bits(address, dtype), dtype);
 }
 
-// For BF16, F16 and F32.
+// The next three are for BF16, F16 and F32.
+WD_HOST_DEVICE float load_real(const void* address, wd_dtype dtype) {
+  if (dtype == WD_F32) return *static_cast<const float*>(address);
+  const uint16_t code = *static_cast<const uint16_t*>(address);
+  return dtype == WD_BF16 ? bf16_to_float(code) : f16_to_float(code);
+}
+
 WD_HOST_DEVICE void store_float(void* address, wd_dtype dtype, float value) {
   if (dtype == WD_F32) {
     *static_cast<float*>(address) = value;

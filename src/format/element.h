@@ -43,8 +43,9 @@ struct Uint4Element {
 
 // 2^(code - 127); 255 is NaN.
 WD_HOST_DEVICE float e8m0_to_float(uint32_t code) {
-  const bool at_either_end = code == 0 || code == 255;
-  return float_from_bits((code << 23) | (at_either_end ? 0x00400000U : 0U));
+  const uint32_t bits = code << 23;
+  const float power = float_from_bits(bits > 0x00400000U ? bits : 0x00400000U);
+  return power + (power * 0);  // turns infinity into NaN
 }
 
 template <class Element>

@@ -1,6 +1,7 @@
 // A checked view of one projection of every expert, and the plain definition of each weight's value.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -16,7 +17,9 @@ struct Plane {
   int64_t row_stride;
 
   [[nodiscard]] WD_HOST_DEVICE const uint8_t* at(int expert, int row) const {
-    return data + expert * expert_stride + row * row_stride;
+    // A row stride fits 32 bits, and saying so saves the kernels half of their address arithmetic.
+    return data + static_cast<uint32_t>(expert) * expert_stride +
+           uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(row_stride);
   }
 };
 
@@ -45,7 +48,11 @@ struct Matrix {
     return global_scales.data == nullptr ? 1.0F : load_float(global_scales.at(expert, 0), WD_F32);
   }
   [[nodiscard]] WD_HOST_DEVICE float bias_at(int expert, int row) const {
-    return bias.data == nullptr ? 0.0F : load_float(bias.at(expert, row), bias_dtype);
+    return bias.data == nullptr ? 0.0F : load_real(bias.at(expert, row), bias_dtype);
+  }
+  // A row's result, from its dot product with the block scales alone, for an input that is multiplied by `weight`.
+  [[nodiscard]] WD_HOST_DEVICE float finish(int expert, int row, float dot, float weight) const {
+    return std::fma(dot * global_scale(expert), weight, bias_at(expert, row));
   }
 };
 

@@ -33,6 +33,18 @@ WD_HOST_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
 WD_HOST_DEVICE float low_half(uint32_t pair) { return float_from_bits(pair << 16); }
 WD_HOST_DEVICE float high_half(uint32_t pair) { return float_from_bits(pair & 0xffff0000U); }
 
+// Half 0 or 1 of a pair, in both halves. On the GPU the instruction that uses it does this for nothing.
+WD_HOST_DEVICE uint32_t doubled_half(uint32_t pair, int half) {
+  const auto value = static_cast<uint16_t>(half == 0 ? pair : pair >> 16);
+#ifdef __CUDA_ARCH__
+  uint32_t both;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(value));
+  return both;
+#else
+  return value * 0x00010001U;
+#endif
+}
+
 WD_HOST_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
 #ifdef __CUDA_ARCH__
   uint32_t result;
@@ -93,10 +105,10 @@ struct Widen<E2m1Element> {
   // An E2M1 code times an E4M3 scale is exact in BF16, so that scale can ride in the operand. To keep the operand
   // finite, the products come out smaller by kShrink.
   static constexpr float kShrink = 256;
-  static WD_HOST_DEVICE uint32_t operand_with_scale(uint32_t e4m3) {
-    const uint32_t bits = (permute_bytes(e4m3, 0, 0x8080) << 4) & 0x87f087f0U;
-    const uint32_t scale = multiply_pairs(bits, Widen<E4m3Element>::kOperand);
-    return multiply_pairs(scale, (e4m3 & 0x7fU) == 0x7fU ? 0x7fc07fc0U : 0x7a807a80U);  // NaN or 2^118
+  static WD_HOST_DEVICE uint32_t operands_with_scales(uint32_t e4m3_pair) {
+    const uint32_t scales = Widen<E4m3Element>::two(e4m3_pair, 0xa280, Widen<E4m3Element>::kOperand);
+    const uint32_t nans = permute_bytes((e4m3_pair + 0x00010001U) ^ e4m3_pair, 0, 0xaa88);
+    return multiply_pairs(scales, 0x7a807a80U) | nans;  // 2^118
   }
 };
 
@@ -113,7 +125,7 @@ struct Widen<Uint4Element> {
     return {{two(words[0], operand), two(words[0] >> 4, operand), two(words[0] >> 8, operand),
              two(words[0] >> 12, operand)}};
   }
-  static WD_HOST_DEVICE uint32_t operand_with_zero_point(uint32_t zero) { return zero * 0x00010001U + 0xc300c300U; }
+  static WD_HOST_DEVICE uint32_t operands_with_zero_points(uint32_t pair) { return pair | 0xc300c300U; }
 };
 
 // A dot product does not care about order, so the activations follow the weights.
@@ -132,7 +144,8 @@ struct NanWatch {
 
   WD_HOST_DEVICE void look_at(const uint32_t (&words)[Widen<Element>::kWords]) {
     if constexpr (Element::kBits == 8) {
-      carries |= ((words[0] & 0x7f7f7f7fU) + 0x01010101U) | ((words[1] & 0x7f7f7f7fU) + 0x01010101U);
+      // Adding 1 flips a byte's top bit only if the byte is NaN, or if a NaN below it carried.
+      for (const uint32_t word : words) carries |= (word + 0x01010101U) ^ word;
     }
   }
   WD_HOST_DEVICE void spoil(Bf16Pairs& weights) const {

@@ -13,6 +13,16 @@ WD_HOST_DEVICE Real sigmoid(Real value) {
   return 1 / (1 + std::exp(-value));
 }
 
+// Within 1e-6, which is plenty for a value that is about to be rounded to BF16.
+template <class Real>
+WD_HOST_DEVICE Real quick_sigmoid(Real value) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-value));
+#else
+  return sigmoid(value);
+#endif
+}
+
 struct Activation {
   wd_activation kind;
   float alpha;
@@ -31,7 +41,7 @@ struct Activation {
     // 0.5 (1 + tanh z) = sigmoid(2z), and the constant is 2 sqrt(2 / pi).
     const Real argument =
         kind == WD_SWIGLU ? alpha * gate : Real(1.5957691216057308) * (gate + Real(0.044715) * gate * gate * gate);
-    return gate * sigmoid(argument) * (up + beta);
+    return gate * quick_sigmoid(argument) * (up + beta);
   }
 };
 

@@ -1,16 +1,20 @@
 #include "moe/tile_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "format/formats.h"
 
 namespace wd {
 namespace {
 
-constexpr int kSharedBytesKeptByDriver = 1024;  // for each block
-constexpr int kMaxBatchPairs = 32;
-constexpr int kMaxSpreadSlots = 512;
+constexpr int kSpreadSlots = 768;
+constexpr int kDownSlots = 768;
 constexpr int kSegmentsPerToken = 8;
+constexpr int kPrefetchMebibytes = 8;
+constexpr int kMostBlockItems = 1 << 19;  // what the kernel's quick division allows
+
+bool is_plain(const Matrix& matrix) { return matrix.bias.data == nullptr && matrix.global_scales.data == nullptr; }
 
 struct Planner {
   const ExpertsStep& step;
@@ -19,39 +23,60 @@ struct Planner {
   const Experts& experts = step.experts;
   const FormatInfo& format = format_info(experts.format);
   int ring_bytes = kRingStages * stage_bytes(format.bits);
-  int table_bytes = TableLayout(experts.count, step.pairs()).bytes;
+
+  // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
+  int group_pairs = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(tuning.group_pairs.value_or(
+      std::min(step.tokens, std::clamp(3 * step.pairs() / experts.count, 8, kMaxGroupPairs))))));
+  int most_groups = std::min(step.pairs(), experts.count + step.pairs() / group_pairs);
+
+  [[nodiscard]] SharedLayout lay_out(int warps, int slots) const {
+    SharedLayout shared{};
+    int end = SharedLayout::kGroups + 4 * most_groups;
+    const auto take = [&](int bytes, int alignment = 16) {
+      end = round_up(end, alignment) + bytes;
+      return end - bytes;
+    };
+    shared.members = take(2 * most_groups * group_pairs);
+    shared.pair_experts = take(2 * step.pairs());
+    shared.pair_weights = take(4 * step.pairs());
+    shared.rings = take(warps * ring_bytes, 128);
+    shared.slots = take(slots * kSlotBytes);
+    shared.bytes = end;
+    end = shared.rings;
+    shared.counts = take(2 * experts.count * ceil_div(step.pairs(), 32));
+    shared.expert_groups = take(4 * experts.count);
+    shared.pair_ranks = take(2 * step.pairs());
+    shared.run_totals = take(4 * 32);
+    shared.bytes = std::max(shared.bytes, end);
+    return shared;
+  }
 
   [[nodiscard]] StreamPlan stream_of(const Matrix& matrix) const {
     StreamPlan stream{};
     stream.lead = format.span == 0 ? 0 : matrix.column_offset % format.span;
-    stream.stages = ceil_div(matrix.columns + stream.lead, stage_columns(format.bits));
+    stream.stage_width = stage_columns(format.bits);
+    stream.stages = ceil_div(matrix.columns + stream.lead, stream.stage_width);
+    stream.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
     stream.wide = rows_are_wide(matrix, format.bits) && stream.lead * format.bits % 128 == 0;
-    stream.evict_first = tuning.evict_first.value_or(1) != 0;
+    stream.plain = is_plain(matrix) && !experts.weight_on_input;
+    stream.top_k = FastDivisor::of(step.top_k);
     return stream;
   }
 
-  void lay_out(StreamPlan& stream, int slots) const {
-    stream.slots_offset = stream.warps * ring_bytes;
-    stream.table_offset = stream.slots_offset + slots * kSlotBytes;
-    stream.shared_bytes = stream.table_offset + table_bytes;
-  }
-
-  // The warps meet after every item, so they should have equally many stages; and two blocks should fit side by side.
-  static int warps_for(int stages) {
-    int best = std::min(stages, 8);
-    const auto turns = [&](int warps) { return round_up(stages, warps); };
-    for (int warps = best - 1; warps >= 4; --warps) {
-      if (turns(warps) < turns(best)) best = warps;
-    }
-    return best;
+  // Takes as many warps as fit beside the slots that are needed, and returns how many more slots would fit.
+  int fit_warps(StreamPlan& stream, int slots, int slots_per_warp) const {
+    const int room = gpu.shared_bytes_per_block - lay_out(0, 0).rings - slots * kSlotBytes;
+    const int warp_bytes = ring_bytes + slots_per_warp * kSlotBytes;
+    stream.warps = std::clamp(room / warp_bytes, 1, tuning.warps.value_or(kMaxTileWarps));
+    return std::max(0, room - stream.warps * warp_bytes) / kSlotBytes;
   }
 
   void add_prefetch(GateUpPlan& plan) const {
     const Matrix& down = experts.down;
     const int64_t row_bytes = int64_t{down.columns} * format.bits / 8;
     const bool dense = rows_are_wide(down, format.bits) && down.weights.row_stride == row_bytes;
-    const int64_t total = int64_t{tuning.prefetch.value_or(12)} << 20;
-    const int64_t each = round_up<int64_t>(total / (int64_t{plan.stream.blocks} * plan.stream.warps), 1024);
+    const int64_t total = int64_t{tuning.prefetch.value_or(kPrefetchMebibytes)} << 20;
+    const auto each = round_up<int64_t>(total / (int64_t{plan.stream.blocks} * plan.stream.warps), 1024);
     plan.prefetch_bytes = dense ? static_cast<int>(each) : 0;
     const int64_t count = dense && each > 0 ? ceil_div(row_bytes * down.rows, each) : 1;
     plan.prefetches_per_expert = FastDivisor::of(static_cast<int>(std::min<int64_t>(count, 1 << 30)));
@@ -62,19 +87,18 @@ struct Planner {
     StreamPlan& stream = plan.stream = stream_of(experts.up);
     const bool gated = experts.activation.gated();
     stream.wide = stream.wide && (!gated || rows_are_wide(experts.gate, format.bits));
-    stream.warps = std::min(stream.stages, tuning.up_warps.value_or(warps_for(stream.stages)));
-    plan.tiles = FastDivisor::of(ceil_div(experts.intermediate, gated ? kTileRows / 2 : kTileRows));
-    plan.batch_pairs = std::min(kMaxBatchPairs, round_up(step.tokens, 8));
-    for (;; plan.batch_pairs -= 8) {
-      lay_out(stream, 2 * stream.warps * plan.batch_pairs);
-      if (stream.shared_bytes <= gpu.shared_bytes_per_block || plan.batch_pairs == 8) break;
-    }
-    const int fit = gpu.shared_bytes_per_multiprocessor / (stream.shared_bytes + kSharedBytesKeptByDriver);
-    const int side_by_side = std::max(1, std::min(fit, tuning.up_blocks.value_or(kMaxTileWarps / stream.warps)));
-    const int most_items = std::min(experts.count, step.pairs()) * plan.tiles.divisor;
-    stream.blocks = std::min(most_items, gpu.multiprocessors * side_by_side);
-    plan.run_log2 = tuning.up_run.value_or(2);
-    plan.release_late = tuning.release_late.value_or(0) != 0;
+    stream.plain = stream.plain && is_plain(experts.gate);
+    plan.tile_neurons = gated ? kTileRows / 2 : kTileRows;
+    plan.tiles = ceil_div(experts.intermediate, plan.tile_neurons);
+    plan.stages = FastDivisor::of(stream.stages);
+    const int most_items = most_groups * plan.tiles;
+    stream.blocks = std::max(std::min(most_items, gpu.multiprocessors), ceil_div(most_items, kMostBlockItems));
+    plan.blocks = FastDivisor::of(stream.blocks);
+
+    const int spare_slots = std::min(fit_warps(stream, 0, group_pairs), tuning.up_spread.value_or(kSpreadSlots));
+    const int item_slots = stream.stages * group_pairs;
+    plan.spread_items = std::min({spare_slots / item_slots, ceil_div(most_items, stream.blocks), stream.warps});
+    stream.shared = lay_out(stream.warps, stream.warps * group_pairs + plan.spread_items * item_slots);
     add_prefetch(plan);
     return plan;
   }
@@ -85,20 +109,23 @@ struct Planner {
     // Tiles are made shorter where that gives every multiprocessor the same number of bytes.
     const int waves = ceil_div(experts.hidden, kTileRows * gpu.multiprocessors);
     plan.tile_rows = tuning.down_rows.value_or(std::max(8, ceil_div(experts.hidden, waves * gpu.multiprocessors)));
-    stream.blocks = ceil_div(ceil_div(experts.hidden, plan.tile_rows), waves);
+    const int tiles = ceil_div(experts.hidden, plan.tile_rows);
+    plan.block_tiles = ceil_div(tiles, gpu.multiprocessors);
+    stream.blocks = ceil_div(tiles, plan.block_tiles);
 
     const int segments = tuning.down_segments.value_or(std::max(1, kSegmentsPerToken / step.top_k));
     const int segment_stages = ceil_div(stream.stages, segments);
+    const int fewest_slots = step.pairs() * ceil_div(stream.stages, segment_stages);
+    const int slots =
+        std::min(fewest_slots + fit_warps(stream, fewest_slots, 0), tuning.down_slots.value_or(kDownSlots));
     // With few experts there is too little to share out, so each stage becomes a part.
-    const bool spread = step.pairs() * stream.stages <= kMaxSpreadSlots && tuning.down_spread.value_or(1) != 0;
+    const bool spread = step.pairs() * stream.stages <= slots && most_groups * segments < 4 * stream.warps;
     plan.part_stages = spread ? 1 : segment_stages;
     plan.segment_parts = spread ? segment_stages : 1;
     plan.parts = FastDivisor::of(ceil_div(stream.stages, plan.part_stages));
-
-    const int slots = step.pairs() * plan.parts.divisor;
-    const int fit = (gpu.shared_bytes_per_block - slots * kSlotBytes - table_bytes) / ring_bytes;
-    stream.warps = std::max(1, std::min(fit, tuning.down_warps.value_or(kMaxTileWarps)));
-    lay_out(stream, slots);
+    const int tile_slots = step.pairs() * plan.parts.divisor;
+    plan.round_tiles = FastDivisor::of(std::clamp(slots / tile_slots, 1, plan.block_tiles));
+    stream.shared = lay_out(stream.warps, plan.round_tiles.divisor * tile_slots);
     return plan;
   }
 };
@@ -114,7 +141,7 @@ bool rows_are_wide(const Matrix& matrix, int bits) {
 std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Planner planner{step, gpu, tuning};
   const TilePlan plan{planner.gate_up(), planner.down()};
-  if (std::max(plan.gate_up.stream.shared_bytes, plan.down.stream.shared_bytes) > gpu.shared_bytes_per_block) {
+  if (std::max(plan.gate_up.stream.shared.bytes, plan.down.stream.shared.bytes) > gpu.shared_bytes_per_block) {
     return std::nullopt;
   }
   return plan;

@@ -14,6 +14,7 @@ namespace wd {
 
 constexpr int kTileRows = 16;
 constexpr int kMaxTileWarps = 16;
+constexpr int kMaxGroupPairs = 32;
 constexpr int kRingStages = 2;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
@@ -23,40 +24,58 @@ WD_HOST_DEVICE constexpr int stage_bytes(int bits) { return kTileRows * stage_co
 struct GpuFacts {
   int multiprocessors;
   int shared_bytes_per_block;
-  int shared_bytes_per_multiprocessor;
 };
 
-// What the two kernels have in common. Shared memory holds the warps' rings, the slots, then the expert table.
+// Byte offsets in a block's shared memory. The expert table comes first. The rings and slots follow, and lend their
+// room to the scratch that building the table needs.
+struct SharedLayout {
+  static constexpr int kGroupCount = 0;
+  static constexpr int kWorkCounter = 4;
+  static constexpr int kGroups = 16;
+  int members, pair_experts, pair_weights;
+  int rings, slots;
+  int counts, expert_groups, pair_ranks, run_totals;  // the scratch
+  int bytes;
+};
+
+// What the two kernels have in common.
 struct StreamPlan {
   int blocks;
   int warps;
-  int stages;  // of one tile
-  int lead;    // empty columns before the first, which put a shard's stages on its scale blocks
-  bool wide;   // whether 16-byte copies are aligned
-  bool evict_first;
-  int slots_offset;
-  int table_offset;
-  int shared_bytes;
+  int stages;      // of one tile
+  int lead;        // empty columns before the first, which put a shard's stages on its scale blocks
+  int group_log2;  // a group is one expert with up to this many of its pairs
+  bool wide;       // whether 16-byte copies are aligned
+  bool plain;      // no bias, global scale or weight on the input
+  FastDivisor top_k;
+  SharedLayout shared;
+  int stage_width;
+
+  [[nodiscard]] WD_HOST_DEVICE int column_of(int stage) const { return stage * stage_width - lead; }
 };
 
-// An item is one tile of one chosen expert. A block takes whole items, and its warps take the stages in turn.
+// An item is one tile of one group. Each block has a run of items, and a warp takes a whole item at a time. The last
+// few are spread out by stages, so that the warps finish together.
 struct GateUpPlan {
   StreamPlan stream;
-  FastDivisor tiles;  // of one expert
-  int run_log2;       // a block takes this many neighbouring items at a time, so that it reuses x
-  int batch_pairs;    // pairs served by one pass over an item
-  bool release_late;
+  int tile_neurons;
+  int tiles;
+  int spread_items;
+  FastDivisor stages;
+  FastDivisor blocks;
   int prefetch_bytes;  // of the down weights, asked for by each warp as it runs out of work
   FastDivisor prefetches_per_expert;
 };
 
-// A block owns tiles of y. Its warps share out the parts, each a run of one expert's stages with a slot for each pair.
-// A segment is a run of stages that is summed first. It depends only on the layer, so the bits never depend on the
-// batch.
+// A block owns a run of tiles of y. Its warps share out the parts, each a run of one group's stages, with a slot for
+// each pair. A round is as many tiles as there are slots for. A segment is a run of stages that is summed first: it
+// depends only on the layer, so the bits never depend on the batch.
 struct DownPlan {
   StreamPlan stream;
   int tile_rows;
-  FastDivisor parts;  // of one expert's tile
+  int block_tiles;
+  FastDivisor round_tiles;
+  FastDivisor parts;  // of one group's tile
   int part_stages;
   int segment_parts;
 };
@@ -64,22 +83,6 @@ struct DownPlan {
 struct TilePlan {
   GateUpPlan gate_up;
   DownPlan down;
-};
-
-// Byte offsets inside the expert table, which says which pairs chose each expert.
-struct TableLayout {
-  static constexpr int kChosenBits = 0;
-  static constexpr int kCounters = 128;
-  static constexpr int kExpertCounts = 144;
-  int groups, pair_experts, pair_ranks, members, pair_weights, bytes;
-
-  WD_HOST_DEVICE TableLayout(int experts, int pairs)
-      : groups(kExpertCounts + 4 * experts),
-        pair_experts(groups + 4 * (experts < pairs ? experts : pairs)),
-        pair_ranks(pair_experts + 2 * pairs),
-        members(pair_ranks + 2 * pairs),
-        pair_weights(members + 2 * round_up(pairs, 2)),
-        bytes(pair_weights + 4 * pairs) {}
 };
 
 // Empty when the card has too little shared memory for the step.

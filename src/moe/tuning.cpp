@@ -19,16 +19,10 @@ struct Knob {
 };
 
 constexpr std::array kKnobs{
-    Knob{"up_warps", &Tuning::up_warps, 1, kMaxTileWarps},
-    Knob{"up_blocks", &Tuning::up_blocks, 1, 16},
-    Knob{"up_run", &Tuning::up_run, 0, 10},
-    Knob{"down_warps", &Tuning::down_warps, 1, kMaxTileWarps},
-    Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
-    Knob{"down_segments", &Tuning::down_segments, 1, 16},
-    Knob{"down_spread", &Tuning::down_spread, 0, 1},
+    Knob{"warps", &Tuning::warps, 1, kMaxTileWarps},      Knob{"group_pairs", &Tuning::group_pairs, 1, kMaxGroupPairs},
+    Knob{"up_spread", &Tuning::up_spread, 0, 2048},       Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
+    Knob{"down_segments", &Tuning::down_segments, 1, 16}, Knob{"down_slots", &Tuning::down_slots, 0, 2048},
     Knob{"prefetch", &Tuning::prefetch, 0, 64},
-    Knob{"release_late", &Tuning::release_late, 0, 1},
-    Knob{"evict_first", &Tuning::evict_first, 0, 1},
 };
 
 void apply(Tuning& tuning, std::string_view setting) {

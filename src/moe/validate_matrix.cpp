@@ -1,4 +1,5 @@
 #include <bit>
+#include <limits>
 
 #include "base/error.h"
 #include "moe/arguments.h"
@@ -22,6 +23,7 @@ Plane checked_plane(const PlaneSource& source, int64_t rows, int64_t row_bytes, 
   require_pointer(source.data, alignment, {owner, source.data_name});
   const int64_t row_stride =
       checked_stride(source.row_stride, row_bytes, row_bytes, alignment, {owner, source.row_stride_name});
+  require_range(row_stride, row_bytes, std::numeric_limits<int32_t>::max(), {owner, source.row_stride_name});
   const int64_t expert_stride =
       checked_stride(source.expert_stride, rows * row_stride, row_bytes, alignment, {owner, source.expert_stride_name});
   return {static_cast<const uint8_t*>(source.data), expert_stride, row_stride};

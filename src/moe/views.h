@@ -25,7 +25,7 @@ struct Rows {
     return data + index * stride + column * dtype_bytes(dtype);
   }
   [[nodiscard]] WD_HOST_DEVICE float load(int64_t index, int column) const {
-    return load_float(at(index, column), dtype);
+    return load_real(at(index, column), dtype);
   }
   WD_HOST_DEVICE void store(int64_t index, int column, float value) const {
     store_float(at(index, column), dtype, value);
@@ -106,8 +106,8 @@ struct ExpertsStep {
   // Turns a pair's two dot products, which lack the global scales, into its activation.
   WD_HOST_DEVICE void store_neuron(int token, int slot, int expert, int neuron, float gate_dot, float up_dot) const {
     const float weight = input_weight(token, slot);
-    const float gate = gate_dot * experts.gate.global_scale(expert) * weight + experts.gate.bias_at(expert, neuron);
-    const float up = up_dot * experts.up.global_scale(expert) * weight + experts.up.bias_at(expert, neuron);
+    const float gate = experts.gate.finish(expert, neuron, gate_dot, weight);
+    const float up = experts.up.finish(expert, neuron, up_dot, weight);
     neurons.row<uint16_t>(int64_t{token} * top_k + slot)[neuron] = float_to_bf16(experts.activation(gate, up));
   }
   WD_HOST_DEVICE void store_output(int token, int column, float sum) const {

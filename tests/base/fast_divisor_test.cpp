@@ -21,5 +21,14 @@ TEST(FastDivisor, AgreesWithDivision) {
   }
 }
 
+TEST(SmallDivisor, AgreesWithDivisionUpToItsLimit) {
+  for (int divisor = 1; divisor <= 2048; ++divisor) {
+    const int last_multiple = INT_MAX / divisor / divisor * divisor;
+    for (const int value : {0, divisor - 1, divisor, last_multiple - 1, last_multiple}) {
+      ASSERT_EQ(SmallDivisor(divisor).divide(value), value / divisor) << value << " / " << divisor;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace wd

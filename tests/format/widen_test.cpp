@@ -65,16 +65,18 @@ TEST(Widen, E2m1IsExact) { expect_widening<E2m1Element>(Widen<E2m1Element>::kOpe
 TEST(Widen, E2m1CarriesEveryE4m3ScaleExactly) {
   using Widener = Widen<E2m1Element>;
   for (uint32_t scale = 0; scale < 256; ++scale) {
-    expect_widening<E2m1Element>(Widener::operand_with_scale(scale), 30, [&](uint32_t code) {
-      return E2m1Element::decode(code) * E4m3Element::decode(scale) / Widener::kShrink;
-    });
+    expect_widening<E2m1Element>(
+        doubled_half(Widener::operands_with_scales(scale << 16 | 0xffU), 1), 30,
+        [&](uint32_t code) { return E2m1Element::decode(code) * E4m3Element::decode(scale) / Widener::kShrink; });
+    EXPECT_EQ(doubled_half(Widener::operands_with_scales(scale | 0xff0000U), 0),
+              doubled_half(Widener::operands_with_scales(scale << 16), 1));
   }
 }
 
 TEST(Widen, Uint4TakesOffEveryZeroPoint) {
-  EXPECT_EQ(Widen<Uint4Element>::kOperand, Widen<Uint4Element>::operand_with_zero_point(8));
+  EXPECT_EQ(Widen<Uint4Element>::kOperand, Widen<Uint4Element>::operands_with_zero_points(0x00080008U));
   for (uint32_t zero = 0; zero < 16; ++zero) {
-    expect_widening<Uint4Element>(Widen<Uint4Element>::operand_with_zero_point(zero), 30,
+    expect_widening<Uint4Element>(Widen<Uint4Element>::operands_with_zero_points(zero * 0x00010001U), 30,
                                   [&](uint32_t code) { return static_cast<float>(code) - static_cast<float>(zero); });
   }
 }

@@ -12,9 +12,9 @@
 namespace wd {
 namespace {
 
-constexpr GpuFacts kH100{132, 227 << 10, 228 << 10};
-constexpr GpuFacts kA100{108, 163 << 10, 164 << 10};
-constexpr GpuFacts kL4{58, 99 << 10, 100 << 10};
+constexpr GpuFacts kH100{132, 227 << 10};
+constexpr GpuFacts kA100{108, 163 << 10};
+constexpr GpuFacts kL4{58, 99 << 10};
 
 Matrix packed(int rows, int columns, int bits) {
   Matrix matrix{};
@@ -50,7 +50,7 @@ TEST(TilePlan, EveryStepFitsEveryCardAndIsCovered) {
     for (const StreamPlan& stream : {plan.gate_up.stream, plan.down.stream}) {
       ASSERT_GE(stream.blocks, 1);
       ASSERT_THAT(stream.warps, testing::AllOf(testing::Ge(1), testing::Le(kMaxTileWarps)));
-      ASSERT_LE(stream.shared_bytes, gpu.shared_bytes_per_block);
+      ASSERT_LE(stream.shared.bytes, gpu.shared_bytes_per_block);
     }
     ASSERT_LE(plan.down.tile_rows, kTileRows);
     ASSERT_GE(plan.down.parts.divisor * plan.down.part_stages, plan.down.stream.stages);
@@ -60,7 +60,7 @@ TEST(TilePlan, EveryStepFitsEveryCardAndIsCovered) {
 TEST(TilePlan, TheOrderOfSummationDoesNotDependOnTheTokens) {
   const auto order = [](const ExpertsStep& step) {
     const TilePlan plan = plan_tiles(step, kH100, {}).value_or(TilePlan{});
-    return std::pair{plan.gate_up.stream.warps, plan.down.part_stages * plan.down.segment_parts};
+    return plan.down.part_stages * plan.down.segment_parts;
   };
   std::mt19937 random(2);
   for (int i = 0; i < 300; ++i) {
@@ -72,22 +72,22 @@ TEST(TilePlan, TheOrderOfSummationDoesNotDependOnTheTokens) {
 
 TEST(TilePlan, ACardWithTooLittleSharedMemoryGetsNoPlan) {
   std::mt19937 random(3);
-  EXPECT_FALSE(plan_tiles(random_step(random), {4, 4 << 10, 4 << 10}, {}).has_value());
+  EXPECT_FALSE(plan_tiles(random_step(random), {4, 4 << 10}, {}).has_value());
 }
 
 TEST(Tuning, ReadsSettings) {
-  const Tuning tuning = parse_tuning("up_warps=3,prefetch=0");
-  EXPECT_EQ(tuning.up_warps, 3);
+  const Tuning tuning = parse_tuning("warps=3,prefetch=0");
+  EXPECT_EQ(tuning.warps, 3);
   EXPECT_EQ(tuning.prefetch, 0);
-  EXPECT_FALSE(tuning.down_warps.has_value());
-  EXPECT_FALSE(parse_tuning(nullptr).up_warps.has_value());
+  EXPECT_FALSE(tuning.down_rows.has_value());
+  EXPECT_FALSE(parse_tuning(nullptr).warps.has_value());
 }
 
 TEST(Tuning, NamesWhatItRefuses) {
   const auto refused = [](const char* part) { return testing::ThrowsMessage<Error>(testing::HasSubstr(part)); };
   EXPECT_THAT([] { parse_tuning("speed=11"); }, refused("'speed'"));
-  EXPECT_THAT([] { parse_tuning("up_warps=99"); }, refused("up_warps is '99'"));
-  EXPECT_THAT([] { parse_tuning("up_warps=2x"); }, refused("up_warps is '2x'"));
+  EXPECT_THAT([] { parse_tuning("warps=99"); }, refused("warps is '99'"));
+  EXPECT_THAT([] { parse_tuning("warps=2x"); }, refused("warps is '2x'"));
   EXPECT_THAT([] { parse_tuning("prefetch"); }, refused("prefetch is ''"));
 }
 
