@@ -3,11 +3,15 @@ function(wd_library name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
+  wd_precompile(${name} std)
 endfunction()
 
 # For libraries in which the tests spend their time: these are optimised in the Sanitize build too.
 function(wd_hot_loops name)
-  target_compile_options(${name} PRIVATE $<$<CONFIG:Sanitize>:-O1>)
+  if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+    target_compile_options(${name} PRIVATE -O1)
+    set_target_properties(${name} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+  endif()
 endfunction()
 
 # One GoogleTest program, NAME_test, from the .cpp files in tests/FOLDER.
@@ -21,6 +25,7 @@ function(wd_test name folder)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
   # Test bodies cost far more to optimise than to run.
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  wd_precompile(${name}_test gtest)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()

@@ -20,9 +20,9 @@ lint-python: lint-deps python-deps
 	$(LINT)/ruff check
 	$(LINT)/mypy --python-executable $(PYTHON)
 
-# A folder of its own, for compile commands alone, lets this run beside a build.
+# clang-tidy cannot read g++'s precompiled headers, so it gets compile commands of its own. Nothing is built there.
 lint-tidy: lint-deps
-	$(MAKE) configure BUILD=$(BUILD)/tidy CMAKE_ARGS="$(CMAKE_ARGS) -DWD_TESTS=ON"
+	$(MAKE) configure BUILD=$(BUILD)/tidy CMAKE_ARGS="$(CMAKE_ARGS) -DWD_PRECOMPILE=OFF"
 	$(LINT)/python $(LINT)/run-clang-tidy.py -clang-tidy-binary $(LINT)/clang-tidy -p $(BUILD)/tidy -j $(JOBS) \
 	  -quiet -hide-progress '^$(CURDIR)/(src|cli|tests|bench)/.*\.cpp$$'
 

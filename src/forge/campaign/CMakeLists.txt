@@ -13,6 +13,7 @@ configure_file(resources.cpp.in resources.cpp @ONLY)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(wd_forge_campaign STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/resources.cpp)
 target_link_libraries(wd_forge_campaign PUBLIC wd_forge_judge PRIVATE wd::sqlite wd::curl)
+wd_precompile(wd_forge_campaign std)
 # This code waits on compilers, models and SQLite, so more optimisation would only slow the build.
 target_compile_options(wd_forge_campaign PRIVATE $<$<CONFIG:Release>:-Og>)
 
