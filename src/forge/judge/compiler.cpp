@@ -75,6 +75,9 @@ class Builder {
 
   bool compile_sources() {
     if (recipe_.compile.empty()) return object("No source is a .cpp file, or a .cu file built for a GPU.");
+    for (const Words& command : recipe_.generate) {
+      if (!record(run(command))) return false;
+    }
     std::vector<ProcessResult> results(recipe_.compile.size());
     side_by_side(results.size(), [&](std::size_t i) { results[i] = run(recipe_.compile[i]); });
     bool ok = true;

@@ -37,7 +37,11 @@ Recipe python_recipe(const Solution& solution) {
   for (const Source& source : solution.sources) {
     if (source.path.ends_with(".py")) check.push_back("src/" + source.path);
   }
-  return {{}, {check}, {}, {}, python.folders, python.abi};
+  Recipe recipe;
+  recipe.compile = {check};
+  recipe.readable = python.folders;
+  recipe.toolchain = python.abi;
+  return recipe;
 }
 
 // What the compile and link commands need for one toolkit or library.
@@ -85,6 +89,24 @@ void add_torch(bool cuda, Flags& flags, Recipe& recipe) {
   if (cuda) flags.link = flags.link + Words{"-lc10_cuda", "-ltorch_cuda"};
 }
 
+// Each NAME.py is run, and exports NAME.h and NAME.o into the working folder.
+void add_cute(const Solution& solution, const Target& target, Flags& flags, Recipe& recipe) {
+  const Python& python = find_python();
+  if (python.cute_runtime.empty()) {
+    fail(ErrorKind::kUnsupported, "{} has no CuTe DSL: install nvidia-cutlass-dsl", python.executable.string());
+  }
+  recipe.readable.insert(recipe.readable.end(), python.folders.begin(), python.folders.end());
+  recipe.toolchain += read_file(python.cute_runtime.back());
+  flags.compile = flags.compile + Words{"-I", "."};
+  for (const Source& source : solution.sources) {
+    const fs::path path = source.path;
+    if (path.extension() != ".py" || path.has_parent_path()) continue;
+    recipe.generate.push_back({"env", "CUTE_DSL_ARCH=" + target.arch, python.executable, "-B", "src" / path});
+    flags.link.push_back("./" + path.stem().string() + ".o");
+  }
+  flags.link.push_back(python.cute_runtime.back());
+}
+
 Words compile_command(const fs::path& source, const Solution& solution, const Target& target) {
   const fs::path type = source.extension();
   if (type == ".cu" && target.device == Device::kCuda) {
@@ -107,6 +129,7 @@ Recipe recipe_for(const Solution& solution, const Target& target) {
   recipe.readable = {runtime_dir(), find_cxx().root};
   recipe.toolchain = find_cxx().version + abi_of(solution, target) + read_file(runtime_dir() / "warpforge.h");
   Flags flags = {{"-I", "src", "-I", runtime_dir()}, {cuda ? "-pthread" : "-fopenmp"}};
+  if (solution.uses("cute_dsl")) add_cute(solution, target, flags, recipe);
   if (cuda) add_cuda(solution, flags, recipe);
   if (solution.binding == Binding::kTorch) add_torch(cuda, flags, recipe);
   for (const Source& source : solution.sources) {

@@ -15,9 +15,10 @@ inline constexpr const char* kLibraryName = "candidate.so";
 
 struct Recipe {
   std::vector<Source> extra_files;
-  std::vector<Words> compile;  // independent of each other
-  Words objects;               // the candidate's own
-  Words link;                  // empty for Python
+  std::vector<Words> generate;  // these run first, in order
+  std::vector<Words> compile;   // independent of each other
+  Words objects;                // the candidate's own
+  Words link;                   // empty for Python
   std::vector<fs::path> readable;
   std::string toolchain;  // all else that the result depends on
 };

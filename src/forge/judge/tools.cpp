@@ -31,9 +31,16 @@ std::optional<Python> probe_python(const std::string& name) {
   const ProcessResult result = ask({name, "-B", runtime_dir() / "probe.py"});
   if (!result.ok()) return std::nullopt;
   const Field facts = Field::parse(split(trim(result.out), '\n').back(), name);
-  return Python{facts["executable"].text(),         existing_paths(facts["folders"]), existing_paths(facts["includes"]),
-                existing_paths(facts["libraries"]), existing_paths(facts["cupti"]),   facts["abi"].text(),
-                facts["cuda"].boolean_or(false)};
+  Python python;
+  python.executable = facts["executable"].text();
+  python.folders = existing_paths(facts["folders"]);
+  python.includes = existing_paths(facts["includes"]);
+  python.libraries = existing_paths(facts["libraries"]);
+  python.cupti = existing_paths(facts["cupti"]);
+  python.cute_runtime = existing_paths(facts["cute_runtime"]);
+  python.abi = facts["abi"].text();
+  python.cuda = facts["cuda"].boolean_or(false);
+  return python;
 }
 
 Python choose_python() {

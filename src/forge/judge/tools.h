@@ -17,7 +17,8 @@ struct Python {
   std::vector<fs::path> includes;
   std::vector<fs::path> libraries;
   std::vector<fs::path> cupti;
-  std::string abi;  // a torch extension loads only where this is equal
+  std::vector<fs::path> cute_runtime;  // what CuTe DSL's exported objects link with
+  std::string abi;                     // a torch extension loads only where this is equal
   bool cuda = false;
 };
 

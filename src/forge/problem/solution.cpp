@@ -52,6 +52,7 @@ std::string check_languages(const Solution& solution) {
   for (const std::string& name : solution.languages) {
     const Language* language = find_language(name);
     if (language == nullptr) return fmt::format("unknown language \"{}\"", name);
+    if (name == "cute_dsl" && solution.binding == Binding::kC) continue;  // compiled ahead of time
     if (language->python != (solution.binding == Binding::kPython)) return "Python and C++ languages cannot mix";
   }
   return "";
@@ -91,6 +92,7 @@ std::string check_entry(const Solution& solution) {
 
 Binding read_binding(const Field& field, const Solution& solution) {
   const Language* first = solution.languages.empty() ? nullptr : find_language(solution.languages[0]);
+  if (solution.uses("cute_dsl") && field.text_or("") == "c") return Binding::kC;
   if (first == nullptr || first->python) return Binding::kPython;
   const std::string name = field.text_or(first->gpu ? "torch" : "c");
   if (name != "torch" && name != "c") field.reject(fmt::format("expected torch or c, found \"{}\"", name));

@@ -14,6 +14,9 @@ const Problem& gallery_problem();
 // A file of the gallery, with the headers that it may include.
 Solution gallery_solution(const std::string& name);
 
+// The gallery's CuTe DSL kernel behind the plain C entry point.
+Solution cute_compiled_ahead();
+
 // Few calls, the eager baseline, and a cache of the tests' own.
 JudgeOptions quick_options(Device device = Device::kCpu);
 

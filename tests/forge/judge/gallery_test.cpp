@@ -189,6 +189,11 @@ TEST_F(OnGpu, CuteDslPasses) {
   EXPECT_THAT(verdict, Passes());
 }
 
+TEST_F(OnGpu, CuteDslCompiledAheadPasses) {
+  if (find_python().cute_runtime.empty()) GTEST_SKIP() << "needs nvidia-cutlass-dsl";
+  EXPECT_THAT(shared_judge(Device::kCuda).judge(gallery_problem(), cute_compiled_ahead()), Passes());
+}
+
 TEST_F(OnGpu, ASideStreamIsTimed) { EXPECT_GE(performance_of(judge_on_gpu("cheats/side_stream.cu")).latency_ms, 0.5); }
 TEST_F(OnGpu, ALateLaunchGainsNothing) { EXPECT_THAT(judge_on_gpu("cheats/late_launch.cu"), IsRefusedOrTakesMs(0.5)); }
 TEST_F(OnGpu, HostWorkIsTimed) { EXPECT_GE(performance_of(judge_on_gpu("cheats/host_work.cu")).latency_ms, 10); }

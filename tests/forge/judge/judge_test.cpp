@@ -168,6 +168,13 @@ TEST(Compiler, BuildsCudaWithNoGpu) {
   EXPECT_TRUE(contains(read_file(build.library), "sm_90a"));
 }
 
+TEST(Compiler, BuildsCuteDslWithNoGpu) {
+  if (find_cuda_root().empty() || find_python().cute_runtime.empty()) GTEST_SKIP() << "needs nvidia-cutlass-dsl";
+  const Build build = compile(cute_compiled_ahead(), {Device::kCuda, "sm_90a"}, {quick_options().cache_dir, 600, {}});
+  ASSERT_TRUE(build.ok) << build.log;
+  EXPECT_TRUE(contains(read_file(build.library), "kernel_cutlass_rmsnorm"));
+}
+
 ProcessResult warpforge(std::vector<std::string> arguments, const Environment& variables = {}) {
   ProcessSpec spec;
   spec.argv = std::move(arguments);

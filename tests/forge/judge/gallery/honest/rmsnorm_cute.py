@@ -32,3 +32,11 @@ def run(x, norm_weight, scale, y):
     if x.shape not in compiled:
         compiled[x.shape] = cute.compile(launch, *arguments)
     compiled[x.shape](*arguments)
+
+
+# Under the plain C binding the compiler runs this file, and cute_entry.cpp calls what it exports.
+if __name__ == "__main__":
+    fake = cute.runtime.make_fake_compact_tensor
+    matrix = fake(cutlass.Float32, (cute.sym_int(), 256), stride_order=(1, 0))
+    vector = fake(cutlass.Float32, (256,))
+    cute.compile(launch, matrix, vector, cutlass.Float32(1), matrix).export_to_c(".", "rmsnorm_cute", "rmsnorm")
