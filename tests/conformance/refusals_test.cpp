@@ -92,6 +92,7 @@ constexpr Refusal kRefusals[] = {
     {"experts.down.weights must be aligned to 4", WD_SPOIL(shift(a.down.weights, 2))},
     {"experts.gate.row_stride is 16", WD_SPOIL(a.gate.row_stride = 16)},
     {"experts.gate.row_stride is 34", WD_SPOIL(a.gate.row_stride = 34)},
+    {"experts.gate.row_stride is 2147483648", WD_SPOIL(a.gate.row_stride = int64_t{1} << 31)},
     {"experts.up.expert_stride is -1024", WD_SPOIL(a.up.expert_stride = -1024)},
     {"experts.up.expert_stride is 9223372036854775804", WD_SPOIL(a.up.expert_stride = INT64_MAX - 3)},
     {"experts.down.scales is null", WD_SPOIL(a.down.scales = nullptr)},
