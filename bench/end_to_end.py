@@ -9,10 +9,12 @@ import functools
 import gc
 import itertools
 import json
+import math
 import multiprocessing
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,22 +89,31 @@ def distinct_experts(model: Any, decoder: Decoder) -> float:
     return statistics.mean(counts)
 
 
+def decode_figures(model: Any, decoder: Decoder, backend: str, options: argparse.Namespace) -> Row:
+    batch, _, _, context = decoder.mask.shape
+    halves = compiled_attention(batch, context), compiled_moe(backend, batch)
+    step = graphed(functools.partial(decoder.step, model, *halves), options.device)
+    decoder.tokens.copy_(decoder.first_tokens)
+    times = milliseconds(step, options.device, options.steps)
+    row = {"ms": statistics.median(times), "ms_min": min(times), "ms_max": max(times)}
+    if (context, batch) == (options.contexts[0], options.batches[0]):
+        eager_step = functools.partial(decoder.step, model, attention_half, moe_half)
+        row["eager_ms"] = statistics.median(milliseconds(eager_step, options.device, 5))
+    if backend == "bf16":
+        row["distinct_experts"] = distinct_experts(model, decoder)
+    return row
+
+
 def decode_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterator[Row]:
     for context, batch in itertools.product(options.contexts, options.batches):
         decoder = Decoder(next(iter(models.values())), batch, context)
         for backend, model in models.items():
-            halves = compiled_attention(batch, context), compiled_moe(backend, batch)
-            step = graphed(functools.partial(decoder.step, model, *halves), options.device)
-            decoder.tokens.copy_(decoder.first_tokens)
-            times = milliseconds(step, options.device, options.steps)
             row = {"section": "decode", "backend": backend, "context": context, "batch": batch}
-            row |= {"ms": statistics.median(times), "ms_min": min(times), "ms_max": max(times)}
-            del step
-            if (context, batch) == (options.contexts[0], options.batches[0]):
-                eager_step = functools.partial(decoder.step, model, attention_half, moe_half)
-                row["eager_ms"] = statistics.median(milliseconds(eager_step, options.device, 5))
-            if backend == "bf16":
-                row["distinct_experts"] = distinct_experts(model, decoder)
+            try:
+                row |= decode_figures(model, decoder, backend, options)
+            except RuntimeError as error:  # such as running out of memory; the other rows still count
+                traceback.print_exc()
+                row["error"] = str(error).partition("\n")[0]
             yield row
         del decoder
 
@@ -184,12 +195,13 @@ def compile_in_parallel(options: argparse.Namespace) -> None:
 
 def decode_table(rows: list[Row]) -> str:
     lines = ["| context | batch | back end | ms a step | tokens/s | x best stock | MoE share |", "|--:" * 7 + "|"]
-    steps = {(row["context"], row["batch"], row["backend"]): row["ms"] for row in rows if row["section"] == "decode"}
+    decodes = [row for row in rows if row["section"] == "decode"]
+    steps = {(row["context"], row["batch"], row["backend"]): row.get("ms", math.inf) for row in decodes}
     for (context, batch, backend), ms in sorted(steps.items(), key=lambda item: item[0][:2]):
         stock = min(steps[context, batch, name] for name in STOCK_BACKENDS)
         share = 1 - steps[context, batch, NO_MOE] / ms
         figures = f"{ms:.2f} | {1e3 * batch / ms:.0f} | {stock / ms:.2f} | {share:.0%}"
-        lines.append(f"| {context} | {batch} | {backend} | {figures} |")
+        lines.append(f"| {context} | {batch} | {backend} | {'failed' if ms == math.inf else figures} |")
     return "\n".join(lines)
 
 
@@ -237,4 +249,4 @@ def main(arguments: list[str] | None = None) -> list[Row]:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(any("error" in row for row in main()))

@@ -13,6 +13,8 @@ from ._views import storage_dtype
 from .modules import Block, Experts, Router
 from .options import Activation, ExpertsOptions, RoutingRule
 
+_ROUTER_TENSORS = ("router.weights", "router.logit_bias", "router.selection_bias")
+
 
 class BlockRules(NamedTuple):
     """A layer as its config describes it. `routing` is None where the caller must bring the routing."""
@@ -112,8 +114,8 @@ class Checkpoint:
         tensors = {name: tensor.to(device) for name, tensor in _tensors_of(loaded).items()}
         router = None
         if routing is not None:
-            biases = {name: tensors.get(f"router.{name}") for name in ("logit_bias", "selection_bias")}
-            router = Router(tensors["router.weights"], **(vars(routing) | biases))
+            weights, logit_bias, selection_bias = map(tensors.get, _ROUTER_TENSORS)
+            router = Router(weights, logit_bias=logit_bias, selection_bias=selection_bias, **vars(routing))
         return Block(
             router,
             _experts_of(tensors, "experts", routed),

@@ -1,11 +1,10 @@
-import os
-
 import pytest
 import torch
+import transformers
 
 from warpdecode import abi
 
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+transformers.logging.disable_progress_bar()
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

@@ -127,6 +127,34 @@ def test_quantising_while_loading_shards_equals_quantising_afterwards(family, tm
     assert_same_logits(generated_logits(wd.from_pretrained(tmp_path, format="mxfp8")), generated_logits(model))
 
 
+def test_a_device_map_leaves_room_for_packed_experts_and_refuses_to_offload_them(tmp_path):
+    packed, _ = write_checkpoints(tmp_path, "qwen3", "fp8")
+    model = wd.from_pretrained(packed, device_map="auto", max_memory={"cpu": "1GB"})
+    # Ample for all but the experts.
+    tight = {"cpu": 2 * sum(tensor.nbytes for tensor in model.parameters())}
+    with pytest.raises(wd.UnsupportedError, match="offloading"):
+        wd.from_pretrained(packed, device_map="auto", max_memory=tight, offload_folder=tmp_path / "offload")
+
+
+def test_the_language_model_inside_a_multimodal_one(tmp_path):
+    text = tiny_model("qwen3.5").config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    stock = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    stock.save_pretrained(tmp_path)
+    model = wd.from_pretrained(tmp_path)
+    assert [entry.replaced for entry in model.warpdecode_report.entries] == ["block"] * 2
+    assert_same_logits(generated_logits(model), generated_logits(stock))
+
+
+def test_kimi_k2_loads_although_transformers_lacks_its_model_type(tmp_path):
+    stock = tiny_model("kimi-k2")
+    stock.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"deepseek_v3"', '"kimi_k2"'))
+    assert_same_logits(generated_logits(wd.from_pretrained(tmp_path)), generated_logits(stock))
+
+
 def test_one_block_from_a_checkpoint(device, tmp_path):
     model = tiny_model("deepseek-v3")
     model.save_pretrained(tmp_path)

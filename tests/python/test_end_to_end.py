@@ -24,6 +24,7 @@ def test_every_section_reports_every_back_end(capsys):
     arguments = "--model tiny --device cpu --batches 2 --contexts 8 --formats fp8 --steps 1 --prefill 70 --crossover 4"
     with torch.compiler.set_stance("force_eager"):
         rows = end_to_end.main(arguments.split())
+    assert not any("error" in row for row in rows)
     found = {(row["section"], row["backend"]) for row in rows[1:]}
     assert {name for section, name in found if section == "decode"} == {"none", "fp8", *end_to_end.IN_PLACE}
     assert {("prefill", "grouped_mm"), ("prefill", "bf16"), ("prefill", "fp8"), ("crossover", "fp8")} <= found

@@ -1,5 +1,6 @@
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -86,6 +87,17 @@ def test_router_logits_are_still_recorded(family, format):
     assert [logits.shape for logits in recorded] == [(3, 8)] * 2
 
 
+def test_blocks_under_a_device_maps_hooks_are_still_replaced(library_calls):
+    model = tiny_model("qwen2")
+    expected = generated_logits(model)
+    accelerate.dispatch_model(model, {"": "cpu"}, force_hooks=True)
+    assert hasattr(model.model.layers[0].mlp, "_hf_hook")
+    wd.accelerate(model)
+    library_calls.clear()
+    assert_same_logits(generated_logits(model), expected)
+    assert kinds(library_calls) == {"block"}
+
+
 def test_a_module_swapped_in_later_is_not_bypassed():
     class Adapter(torch.nn.Linear):
         def forward(self, x):
@@ -116,6 +128,14 @@ def test_quantising_matches_the_host_on_the_same_rounded_weights(device, family,
     with torch.no_grad():
         prompt = tokens(max_tokens(packed=True) + 1, device)
         assert_same_logits(model(prompt).logits, stock(prompt).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_model_in_another_dtype_is_taken_when_a_format_is_named(device, dtype):
+    model = tiny_model("mixtral", device, dtype)
+    expected = generated_logits(model)
+    assert {entry.replaced for entry in wd.accelerate(model, "bf16").entries} == {"block"}
+    assert_same_logits(generated_logits(model), expected)
 
 
 def test_a_quantised_model_refuses_to_be_saved(tmp_path):

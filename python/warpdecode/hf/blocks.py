@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._operands import Matrices, MaybeTensor, flatten, size_obstacle
+from .._views import DTYPES
 from ..checkpoint import BlockRules
 from ..options import encode, max_tokens
 from .experts import is_packed, is_plain_tensor, runnable_operands
@@ -73,6 +74,8 @@ def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
         return "a hook watches the router or the experts"
     if router._modules or not is_plain_tensor(getattr(router, "weight", None)):
         return "the router is not one plain matrix"
+    if router.weight.is_meta:
+        return "the router is offloaded"
     routed = runnable_operands(experts, plan.weight_on_input)
     if isinstance(routed, str):
         return routed
@@ -121,7 +124,7 @@ def _fused_class(host: Any) -> type[nn.Module]:
     return type(f"Warpdecode{host.__name__}", (FusedBlock, host), {})
 
 
-def plan_for(block: nn.Module, rules: BlockRules) -> Plan | str:
+def plan_for(block: nn.Module, rules: BlockRules, dtype: torch.dtype) -> Plan | str:
     if rules.routing is None:
         return "the library does not have this family's router"
     if len(inspect.signature(block.forward).parameters) != 1:
@@ -134,17 +137,20 @@ def plan_for(block: nn.Module, rules: BlockRules) -> Plan | str:
     if others := children - {"experts", router, shared, _SHARED_GATE}:
         return f"the block also holds {', '.join(sorted(others))}"
     shared_options = "" if rules.shared is None else encode(dataclasses.replace(rules.shared, format="bf16"))
-    plan = Plan(router, encode(rules.routing), shared, shared_options, rules.experts.weight_on_input)
+    routing = rules.routing
+    if routing.logit_dtype == "bf16":  # such a family rounds its logits to the model's dtype, whatever that is
+        routing = dataclasses.replace(routing, logit_dtype=DTYPES[dtype].name.lower())
+    plan = Plan(router, encode(routing), shared, shared_options, rules.experts.weight_on_input)
     arguments = _arguments(block, plan)
     return arguments if isinstance(arguments, str) else plan
 
 
 @torch.no_grad()
-def verified(block: nn.Module, plan: Plan) -> Plan | str:
+def verified(block: nn.Module, plan: Plan, dtype: torch.dtype) -> Plan | str:
     """Compares with the block's own code, which may differ from its family's in another release or a custom model."""
     weight = getattr(block, plan.router).weight
     x = torch.randn(1, _CHECK_TOKENS, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
-    x = x.to(weight.device, torch.bfloat16)
+    x = x.to(weight.device, dtype)
     arguments = _arguments(block, plan)
     assert not isinstance(arguments, str)
     host_forward = super(FusedBlock, block).forward if isinstance(block, FusedBlock) else block.forward

@@ -14,6 +14,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from .. import abi
+from .._operands import device_obstacle
 from .._structs import code_bits
 from ..checkpoint import Checkpoint
 from ..options import ExpertsOptions
@@ -62,11 +63,6 @@ def _open_tensors(folder: Path, files: contextlib.ExitStack) -> dict[str, Any]:
     return slices
 
 
-def _bytes_of(slices: Iterable[Any]) -> int:
-    item_bytes = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
-    return sum(math.prod(part.get_shape()) * item_bytes.get(part.get_dtype(), 1) for part in slices)
-
-
 def _widen_linear_layers(slices: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     parts = {key: key.rpartition(".") for key in slices}
     quantised = {
@@ -82,36 +78,44 @@ def _widen_linear_layers(slices: dict[str, Any], checkpoint: Checkpoint) -> dict
     return kept | {f"{prefix}.weight": _Widened(checkpoint, prefix) for prefix in quantised}
 
 
-def _model_class(config: Any) -> Any:
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    return next(filter(None, named), None) or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def _class_and_config(folder: Path) -> tuple[Any, Any]:
+    """By architecture first: Kimi K2 names DeepSeek-V3's, under a model type that transformers lacks."""
+    fields, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    named = next(filter(None, (getattr(transformers, name, None) for name in fields.get("architectures") or ())), None)
+    for part in (fields, fields.get("text_config") or {}):
+        part.pop("quantization_config", None)
+    model_type = fields.pop("model_type")
+    config = (named.config_class if named else transformers.CONFIG_MAPPING[model_type]).from_dict(fields)
+    return named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
 
 
-def _load_without_experts(folder: Path, checkpoint: Checkpoint, target_bits: int | None, **options: Any) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+def _layer_bytes(routed: Iterable[Any], checkpoint: Checkpoint, target: ExpertsOptions | None) -> int:
+    """About what one layer's experts will take."""
+    item_bytes = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+    total = sum(math.prod(part.get_shape()) * item_bytes.get(part.get_dtype(), 1) for part in routed)
+    if target is not None and total:  # one more bit a weight covers any format's scales
+        total = total * (code_bits(target) + 1) // code_bits(checkpoint.rules(checkpoint.moe_layers[0]).experts)
+    return total // max(len(checkpoint.moe_layers), 1)
+
+
+def _load_without_experts(folder: Path, checkpoint: Checkpoint, target: ExpertsOptions | None, **options: Any) -> Any:
+    model_class, config = _class_and_config(folder)
     in_blocks = {name for layer in checkpoint.moe_layers for name in checkpoint.tensor_names(layer)}
     with contextlib.ExitStack() as files:
         slices = _open_tensors(folder, files)
         stacked = {key for key in in_blocks & slices.keys() if len(slices[key].get_shape()) > 2}
         routed = stacked | {key for key in slices if ".experts." in key}
-        layer_bytes = _bytes_of(slices[key] for key in routed & in_blocks) // max(len(checkpoint.moe_layers), 1)
-        if target_bits:  # one more bit a weight covers any format's scales
-            layer_bytes = (
-                layer_bytes * (target_bits + 1) // code_bits(checkpoint.rules(checkpoint.moe_layers[0]).experts)
-            )
+        room = packed.PackedConfig(_layer_bytes((slices[key] for key in routed & in_blocks), checkpoint, target))
         rest = _widen_linear_layers({key: part for key, part in slices.items() if key not in routed}, checkpoint)
-        return _model_class(config).from_pretrained(
-            None, config=config, state_dict=rest, quantization_config=packed.PackedConfig(layer_bytes), **options
-        )
+        return model_class.from_pretrained(None, config=config, state_dict=rest, quantization_config=room, **options)
 
 
 def _load_experts(model: Any, name: str, checkpoint: Checkpoint, target: ExpertsOptions | None) -> None:
     device = model.get_submodule(name).room.device
     layer = packed.layer_of(name)
-    if layer is None or device.type not in ("cpu", "cuda"):
-        raise abi.UnsupportedError(f"{name} must be in a decoder layer, on a GPU or the CPU; offloading is unsupported")
+    obstacle = device_obstacle(device.type)
+    if layer is None or obstacle:
+        raise abi.UnsupportedError(f"{name} cannot be loaded: {obstacle or 'it is not in a decoder layer'}")
     model.get_submodule(name).room = None
     experts = checkpoint.load_block(layer).experts.to(device)
     if target is not None and target.format != experts.options.format:
@@ -127,14 +131,14 @@ def from_pretrained(
     With `format`, each layer's experts are quantised to it as they load. Other keywords, such as `device_map`, go to
     transformers. What `accelerate` reported is kept in `model.warpdecode_report`.
     """
-    for keyword in ("distributed_config", "tp_plan", "quantization_config"):
+    for keyword in ("config", "distributed_config", "tp_plan", "quantization_config"):
         if keyword in options:
             raise abi.UnsupportedError(f"warpdecode.from_pretrained does not take {keyword}")
     target = None if format is None else ExpertsOptions(format, group_size)
     folder = _folder(name_or_path, {key: options.pop(key) for key in _HUB_KEYWORDS if key in options})
     checkpoint = Checkpoint(folder)
     options.setdefault("dtype", torch.bfloat16)
-    model = _load_without_experts(folder, checkpoint, code_bits(target) if target else None, **options)
+    model = _load_without_experts(folder, checkpoint, target, **options)
     for name in packed.experts_modules(model):
         _load_experts(model, name, checkpoint, target)
     if (folder / "generation_config.json").exists():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .. import abi
 from ..modules import Experts
 from .experts import NAME
 
@@ -67,6 +68,11 @@ class PackedQuantizer(HfQuantizer):
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise abi.UnsupportedError("the device map needs offloading, which packed experts do not support")
 
     def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
         for name in experts_modules(model):

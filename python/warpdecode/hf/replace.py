@@ -61,8 +61,9 @@ def _sharded_entry(name: str, experts: Any, target: ExpertsOptions | None) -> En
 
 
 class _Accelerator:
-    def __init__(self, model: nn.Module, target: ExpertsOptions | None) -> None:
+    def __init__(self, model: Any, target: ExpertsOptions | None) -> None:
         self.model = model
+        self.dtype = model.dtype
         self.target = target
         self.description = _describe(model)
         self.verdicts: dict[tuple[type, blocks.Plan], blocks.Plan | str] = {}
@@ -88,12 +89,12 @@ class _Accelerator:
         return None
 
     def plan(self, block: nn.Module, rules: BlockRules | str) -> blocks.Plan | str:
-        plan = rules if isinstance(rules, str) else blocks.plan_for(block, rules)
+        plan = rules if isinstance(rules, str) else blocks.plan_for(block, rules, self.dtype)
         if isinstance(plan, str):
             return plan
         key = (type(block), plan)
         if key not in self.verdicts:
-            self.verdicts[key] = blocks.verified(block, plan)
+            self.verdicts[key] = blocks.verified(block, plan, self.dtype)
         return self.verdicts[key]
 
     def convert(self, name: str) -> Entry:

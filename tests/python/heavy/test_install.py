@@ -20,6 +20,16 @@ model = warpdecode.from_pretrained("model", format="nvfp4")
 assert model.generate(torch.tensor([[3, 4]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
 print(model.warpdecode_report)
 """
+WITHOUT_TRANSFORMERS = """
+import sys
+sys.modules["transformers"] = None
+import torch, warpdecode
+print(warpdecode.load_block("model", 0)(torch.ones(3, 64)).shape)
+try:
+    warpdecode.accelerate
+except ImportError as error:
+    print(error)
+"""
 
 
 def the_wheel():
@@ -46,3 +56,4 @@ def test_the_installed_package_and_command_work(source, tmp_path):
 
     assert "replaced whole 2 blocks" in run("python", "-c", SCRIPT)
     assert "Qwen3-MoE" in run("warpdecode", "inspect", "model")
+    assert "[3, 64])\nwarpdecode.accelerate needs transformers" in run("python", "-c", WITHOUT_TRANSFORMERS)

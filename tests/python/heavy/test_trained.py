@@ -1,4 +1,4 @@
-"""Greedy text on trained weights: SmolLM2's MLPs, each cut by neurons into experts that are all chosen."""
+"""Greedy text on trained weights: a small MoE, and a dense model whose MLPs are cut by neurons into experts."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ import transformers
 import warpdecode as wd
 
 DENSE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPARSE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERTS = 8
 PROMPTS = ("What is the capital of France?", "Write a haiku about rain.", "Why is the sky blue?")
 NEW_TOKENS = 32
@@ -14,7 +15,7 @@ NEAR_TIE = 2  # steps of BF16 at the size of the logits
 
 
 def as_mixtral(dense):
-    """With a zero router each expert weighs 1/8, so its down projection is scaled by 8, which is exact."""
+    """With a zero router all are chosen with weight 1/8, so down is scaled by 8, which is exact."""
     fields = {key: value for key, value in dense.config.to_dict().items() if key not in ("model_type", "architectures")}
     fields |= {"intermediate_size": dense.config.intermediate_size // EXPERTS, "tie_word_embeddings": False}
     config = transformers.MixtralConfig(**fields, num_local_experts=EXPERTS, num_experts_per_tok=EXPERTS)
@@ -32,14 +33,9 @@ def as_mixtral(dense):
     return model
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(DENSE)
-
-
 def answers(model, tokenizer):
     for prompt in PROMPTS:
-        chat = [{"role": "user", "content": prompt}]
+        chat = [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
         output = model.generate(
             **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
@@ -58,14 +54,24 @@ def assert_same_or_near_tie(ours, theirs, their_logits, tokenizer):
     assert best - chosen <= NEAR_TIE * torch.finfo(torch.bfloat16).eps * 2 ** torch.tensor(best).abs().log2().floor()
 
 
-def test_greedy_text_is_the_same_up_to_a_near_tie(device, tokenizer, library_calls):
-    model = as_mixtral(transformers.AutoModelForCausalLM.from_pretrained(DENSE, dtype=torch.bfloat16)).to(device)
+@pytest.mark.parametrize("name", [DENSE, SPARSE])
+def test_greedy_text_is_the_same_up_to_a_near_tie(device, name, library_calls):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    model = (as_mixtral(model) if name == DENSE else model).to(device)
     stock = list(answers(model, tokenizer))
     assert "Paris" in tokenizer.decode(stock[0][0])
     for kind in ("experts", "block"):
         model.set_experts_implementation("warpdecode") if kind == "experts" else wd.accelerate(model)
         library_calls.clear()
-        print(f"\n{kind}:")
+        print(f"\n{name}, {kind}:")
         for (ours, _), (theirs, logits) in zip(answers(model, tokenizer), stock, strict=True):
             assert_same_or_near_tie(ours, theirs, logits, tokenizer)
         assert {found for found, _ in library_calls} == {kind}
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_hub_model_quantised_while_loading_still_answers(device, format):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SPARSE)
+    tokens, _ = next(answers(wd.from_pretrained(SPARSE, format=format, device_map=device), tokenizer))
+    assert "Paris" in tokenizer.decode(tokens)
