@@ -22,6 +22,10 @@ fs::path existing(const fs::path& folder) {
 }
 
 fs::path created(const fs::path& folder) {
+  for (const char* name : {"best", "logs", "references", "slurm", "work", "PROTOCOL.md", "report.html"}) {
+    require(Run::exists(folder) || !fs::exists(folder / name),
+            "{}: a run would overwrite its {}; choose another folder", folder.string(), name);
+  }
   fs::create_directories(folder);
   return fs::canonical(folder);
 }

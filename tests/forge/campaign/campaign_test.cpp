@@ -1,6 +1,12 @@
 // Whole runs in this process, with a judge that only pretends to time.
 #include "forge/campaign/campaign.h"
 
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <random>
+
 #include "forge/campaign/manual.h"
 #include "forge/campaign/report/report.h"
 #include "forge/campaign/support.h"
@@ -74,6 +80,36 @@ TEST_F(CampaignTest, ManyWorkersSpendExactlyTheBudgetThoughSomeFail) {
   }
   EXPECT_EQ(count, 200);
   EXPECT_EQ(measurements, judged_);
+}
+
+TEST_F(CampaignTest, KillsAtRandomMomentsLoseAndRepeatNothing) {
+  options_.worker = [](const TeamConfig&) {
+    return std::make_unique<ScriptedWorker>([](const Turn& turn) {
+      const double latency_ms = 2 + static_cast<double>(turn.worker.decision * 7919 % 10007) / 1000;
+      turn.submit(solution_from_source({"k.cpp", kernel_taking(latency_ms)}, {}), "");
+    });
+  };
+  const std::string config =
+      R"({"budget": {"attempts": 400}, "planner": {"patience": 999}, "workers": [{"kind": "search", "count": 4}]})";
+  std::mt19937 random(1);
+  std::string history;
+  for (int kills = 0; kills < 20; ++kills) {
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) _exit(error_of([&] { run_with(config); }) == "nothing was thrown" ? 0 : 1);
+    sleep_for(0.004 * kills + 0.0001 * static_cast<double>(random() % 100), {});
+    kill(child, SIGKILL);
+    int status = 0;
+    waitpid(child, &status, 0);
+    ASSERT_TRUE(status == 0 || WIFSIGNALED(status));
+    const std::string before = std::exchange(history, forge::Run::exists(out_) ? events() : "");
+    ASSERT_TRUE(history.starts_with(before));
+  }
+  run_with(config);
+  const std::vector<Attempt> all = attempts();
+  EXPECT_EQ(all.size(), 400);
+  EXPECT_TRUE(std::ranges::all_of(all, &Attempt::settled));
+  EXPECT_EQ(std::ranges::count(forge::Run(out_).ledger().events_after(0), event_kind::kResult, &Event::kind), 400);
 }
 
 TEST_F(CampaignTest, TheTimeBudgetEndsAWorkerMidTurn) {

@@ -112,7 +112,7 @@ TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
   EXPECT_THAT(call(0, {"batch-import", out_, batch}), HasSubstr("Recorded 0 verdicts"));
   EXPECT_THAT(call(0, {"next", out_, "--problem", "double"}), HasSubstr("new best"));
   EXPECT_THAT(call(0, {"next", out_, "--problem", "double"}), Not(HasSubstr("Attempt")));
-  EXPECT_EQ(read_file(out_ / "work/guest/double/best/src/right.cpp"), kDoubler);
+  EXPECT_EQ(read_file(out_ / "work/guest/double/best/2/src/right.cpp"), kDoubler);
   EXPECT_THAT(call(0, {"report", out_}), HasSubstr("1 of 1 solved"));
   EXPECT_THAT(call(0, {"status", out_, "--attempt", "1"}), HasSubstr("not C++"));
 }
@@ -124,6 +124,8 @@ TEST_F(CommandTest, BadCallsAreNamedAndLeaveNothingBehind) {
               HasSubstr("c.json:1: x"));
   EXPECT_THAT(call(2, {"status", out_}), HasSubstr("not a run's folder"));
   EXPECT_FALSE(fs::exists(out_));
+  write_file(out_ / "best/mine.cu", "precious");
+  EXPECT_THAT(call(2, {"run", problems_, "--out", out_}), HasSubstr("a run would overwrite its best"));
 }
 
 }  // namespace

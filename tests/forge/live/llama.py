@@ -12,6 +12,8 @@ from harness import background, decisions, output_of, run_command, status
 
 KEY = "made-up-for-this-test"
 CONTEXT = 2560
+# Left to itself, a model this small repeats a line until it is cut off.
+SHORT_CODE_BLOCK = r'root ::= "```cpp\n" [^`]{40,120} "\n```"'
 APIS = ["openai", "anthropic"]
 
 
@@ -22,6 +24,7 @@ def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     os.environ["LLAMA_TEST_KEY"] = KEY
     server = [os.environ["LLAMA_SERVER"], "--model", os.environ["LLAMA_MODEL"], "--host", "127.0.0.1", "--port", port]
     options = ["--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1, "--temp", 0, "--api-key", KEY]
+    options += ["--grammar", SHORT_CODE_BLOCK]
     # No waiting for it: the worker must ride out the refusals and the 503s while the model loads.
     with background(tmp_path_factory.mktemp("llama") / "log", *server, *options):
         yield f"http://127.0.0.1:{port}"
@@ -40,13 +43,10 @@ def transcript(folder: Path) -> str:
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("api", APIS)
 def test_a_reply_is_judged_and_its_verdict_goes_back(tmp_path: Path, url: str, api: str, stream: bool) -> None:
-    # A model this small rambles under the full protocol; under a short one it writes a block of code.
-    (tmp_path / "short.md").write_text("Answer with one short C++ function, in a fenced code block, and nothing else.")
-    worker = {"api": api, "url": url, "stream": stream, "max_tokens": 400}
-    output_of(*command(tmp_path, worker, protocol="short.md"))
-    print(transcript(tmp_path)[-1500:], decisions(tmp_path))
+    output_of(*command(tmp_path, {"api": api, "url": url, "stream": stream, "max_tokens": 150}))
+    print(transcript(tmp_path)[-700:], decisions(tmp_path))
     assert status(tmp_path)["attempts"] >= 1
-    assert status(tmp_path)["tokens"] > 400
+    assert status(tmp_path)["tokens"] > 2000
     assert "==== to the model\nAttempt 1 on swiglu" in transcript(tmp_path)
     assert "fault" not in decisions(tmp_path)
 

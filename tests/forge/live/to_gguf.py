@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import gguf
-import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
@@ -41,8 +40,8 @@ def write_weights(writer: gguf.GGUFWriter, config: dict) -> None:
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring pairs, where the checkpoint pairs a head's two halves.
             tensor = stored.unflatten(0, (-1, 2, half_head)).transpose(1, 2).reshape(stored.shape)
-        values = tensor.to(torch.float32 if tensor.ndim == 1 else torch.float16).numpy()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values)
+        # conda-forge's CPU build has no F16C instructions, and is several times slower on 16-bit weights.
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.float().numpy())
 
 
 def convert(path: str) -> None:

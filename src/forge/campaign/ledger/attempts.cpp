@@ -211,9 +211,7 @@ void Ledger::store(const Attempt& attempt) {
       "sol_score = ? WHERE id = ?",
       {attempt.stage, attempt.round, attempt.tries, attempt.status, attempt.reason, attempt.latency_ms, attempt.speedup,
        attempt.sol_score, attempt.id});
-  if (attempt.team == kManualTeam) {
-    database_.query("INSERT OR IGNORE INTO inbox VALUES (?, ?)", {attempt.worker, attempt.id});
-  }
+  database_.query("INSERT OR IGNORE INTO inbox VALUES (?, ?)", {attempt.worker, attempt.id});
 }
 
 Attempt Ledger::attempt(Id id) {

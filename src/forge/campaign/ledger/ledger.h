@@ -80,7 +80,7 @@ class Ledger {
   std::vector<Attempt> attempts_in(std::string_view stage, int limit = -1);
   std::string solution_json(Id attempt);
   std::optional<Verdict> last_verdict(Id attempt);
-  // For a worker started by hand: its attempts with news, until each is marked as told.
+  // For `warpforge next`: a worker's attempts with news, until each is marked as told.
   std::vector<Attempt> inbox(const std::string& worker);
   void mark_told(const Attempt& attempt);
 

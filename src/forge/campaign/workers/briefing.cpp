@@ -88,6 +88,10 @@ std::string history_section(Run& run, const Track& track) {
     text += fmt::format("- {} by {}: {} -> {}\n", attempt.id, attempt.worker,
                         attempt.note.empty() ? "(no note)" : attempt.note, attempt.summary());
   }
+  const auto failure = std::ranges::find(attempts.rbegin(), attempts.rend(), stage::kFailed, &Attempt::stage);
+  if (failure != attempts.rend() && failure->id > track.best) {
+    text += fmt::format("\nThe latest failure, attempt {}:\n\n{}", failure->id, fenced(printable(failure->reason)));
+  }
   return text;
 }
 
@@ -105,7 +109,6 @@ void install_documents(const Run& run) {
     }
   }
   write_file(run.folder() / kProtocolFile, protocol);
-  fs::remove_all(run.folder() / "references");
   for (const auto& [path, text] : copies) write_file(run.folder() / "references" / path, text);
 }
 
@@ -161,14 +164,15 @@ fs::path prepare_work_folder(Run& run, const WorkerRecord& worker) {
   for (const char* name : {"definition.json", "workload.jsonl"}) {
     write_file(folder / "problem" / name, read_text(problem.directory / name));
   }
-  if (track.best != 0) write_solution(run.solution_of(track.best), folder / "best");
+  const fs::path best = folder / "best" / std::to_string(track.best);
+  if (track.best != 0 && !fs::exists(best))
+    write_solution(run.solution_of(track.best), best);  // it may be edited there
   for (const Source& document : references_for(run, track.language))
     write_file(folder / document.path, document.content);
   return folder;
 }
 
 void write_solution(const Solution& solution, const fs::path& folder) {
-  fs::remove_all(folder / "src");
   write_file(folder / "solution.json", to_json(solution));
   for (const Source& source : solution.sources) write_file(folder / "src" / source.path, source.content);
 }

@@ -24,7 +24,7 @@ std::string task_for(Run& run, const Track& track, std::size_t max_bytes = kNoLi
 // An attempt's outcome and its verdict's table.
 std::string feedback_on(Run& run, const Attempt& attempt);
 
-// Fills the worker's folder, and returns its path: PROTOCOL.md, TASK.md, problem/, best/ and references/.
+// Fills the worker's folder, and returns its path: PROTOCOL.md, TASK.md, problem/, best/ATTEMPT/ and references/.
 fs::path prepare_work_folder(Run& run, const WorkerRecord& worker);
 
 // solution.json, and each source as a file under src/.
