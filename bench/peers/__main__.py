@@ -19,7 +19,7 @@ from .fetch import VLLM, VLLM_VERSION
 from .precompile import gpu_architecture, precompile
 from .problem import SHAPES, Layers, Workload, suits
 from .registry import LIBRARY, PEERS
-from .timing import REPLAYS
+from .timing import REPLAYS, settle
 
 _MAX_TOKENS = 16384
 
@@ -85,6 +85,7 @@ def _save(path: Path, rows: list[Row]) -> None:
 def _time_layer(options: argparse.Namespace, model: str, format: str, rows: list[Row]) -> None:
     device = torch.device("cuda")
     layers = Layers(SHAPES[model], format, device, torch.cuda.get_device_properties(device).L2_cache_size)
+    settle()
     peers = [peer for peer in (LIBRARY, *options.peers) if format in PEERS[peer].formats]
     for routing, tokens in itertools.product(options.routing, options.tokens):
         found = contest(peers, Workload(layers, tokens, routing))

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from warpdecode import abi
 from .problem import Workload
 
 REPLAYS = 7
+_SETTLING_SECONDS = 0.3
 
 # Enqueues one call of a workload on the current stream, and returns its output.
 Call = Callable[[int], Tensor]
@@ -46,6 +48,12 @@ def time_calls(call: Call, calls: int, replays: int = REPLAYS) -> tuple[float, l
     torch.cuda.synchronize()
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(ends))
     return 1e3 * milliseconds / calls, outputs
+
+
+def settle() -> None:
+    """Times taken just after gigabytes were freed and allocated have come out a fifth too long."""
+    torch.cuda.synchronize()
+    time.sleep(_SETTLING_SECONDS)
 
 
 def read_floor(workload: Workload) -> float:
