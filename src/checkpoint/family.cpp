@@ -40,10 +40,8 @@ Family like_granite(const char* name, const Names& model_types, const SharedRule
 constexpr SharedRule kQwenShared = {
     .name = "shared_expert", .width_key = "shared_expert_intermediate_size", .gate = "shared_expert_gate.weight"};
 
-}  // namespace
-
-std::span<const Family> all_families() {
-  static const std::vector<Family> families = {
+std::vector<Family> softmax_families() {
+  return {
       {.name = "Qwen2-MoE",
        .model_types = {"qwen2_moe"},
        .layers = LayerRule::kSparseStep,
@@ -76,6 +74,20 @@ std::span<const Family> all_families() {
        .layers = LayerRule::kDenseFirst,
        .router = {.renormalize = Renormalize::kNever, .grouping = Grouping::kByMethod, .fp32_logits = true, .scale = 1},
        .shared = {.name = "shared_experts", .count = 2}},
+      {.name = "gpt-oss",
+       .model_types = {"gpt_oss"},
+       .width_key = "intermediate_size",
+       .router = {.weights = {"router.weight"}, .logit_bias = {"router.bias"}, .scoring = WD_SCORE_TOPK_SOFTMAX},
+       .alpha = 1.702F,
+       .beta = 1,
+       .limit = 7,
+       .expert_bias = true,
+       .interleaved = true},
+  };
+}
+
+std::vector<Family> other_families() {
+  return {
       like_deepseek_v3("DeepSeek-V3", {"deepseek_v3", "deepseek_v32"}, 3, biased_sigmoid(2.5F, 8, 4)),
       like_deepseek_v3("Kimi K2", {"kimi_k2", "kimi_k25"}, 3, biased_sigmoid(2.5F, 8, 4)),
       like_deepseek_v3("GLM-4.5", {"glm4_moe"}, 1, biased_sigmoid(1)),
@@ -95,15 +107,6 @@ std::span<const Family> all_families() {
        .blocks = {"block_sparse_moe", "mlp"},
        .width_key = "intermediate_size",
        .router = {.selection_bias = {"e_score_correction_bias"}, .scoring = WD_SCORE_SIGMOID}},
-      {.name = "gpt-oss",
-       .model_types = {"gpt_oss"},
-       .width_key = "intermediate_size",
-       .router = {.weights = {"router.weight"}, .logit_bias = {"router.bias"}, .scoring = WD_SCORE_TOPK_SOFTMAX},
-       .alpha = 1.702F,
-       .beta = 1,
-       .limit = 7,
-       .expert_bias = true,
-       .interleaved = true},
       {.name = "Nemotron-H",
        .model_types = {"nemotron_h"},
        .blocks = {"mixer"},
@@ -127,6 +130,16 @@ std::span<const Family> all_families() {
        .activation_key = "hidden_activation",
        .activation = "gelu_pytorch_tanh"},
   };
+}
+
+}  // namespace
+
+std::span<const Family> all_families() {
+  static const std::vector<Family> families = [] {
+    std::vector<Family> all = softmax_families();
+    for (const Family& family : other_families()) all.push_back(family);
+    return all;
+  }();
   return families;
 }
 

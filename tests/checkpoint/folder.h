@@ -4,6 +4,7 @@
 #include <warpdecode/checkpoint.h>
 
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -60,8 +61,9 @@ wd_buffer buffer_of(const LayerHandle& layer, const std::string& name);
 template <class T>
 std::vector<T> values_of(const LayerHandle& layer, const std::string& name) {
   const wd_buffer buffer = buffer_of(layer, name);
-  const auto* first = static_cast<const T*>(buffer.data);
-  return {first, first + buffer.bytes / sizeof(T)};
+  std::vector<T> values(buffer.bytes / sizeof(T));
+  std::memcpy(values.data(), buffer.data, buffer.bytes);
+  return values;
 }
 
 }  // namespace wd::checkpoint
