@@ -42,6 +42,9 @@ IN_PLACE = (*STOCK_BACKENDS, HOOK, "bf16")
 SECTIONS = ("decode", "prefill", "crossover")
 Row = dict[str, Any]
 
+# Each of inductor's compile workers would open a CUDA context, and the largest row has no memory to spare.
+inductor_config.compile_threads = 1
+
 
 def milliseconds(run: Callable[[], Any], device: str, repeats: int) -> list[float]:
     """Wall-clock times of single runs, after two to warm up."""
@@ -113,7 +116,7 @@ def decode_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterator
                 row |= decode_figures(model, decoder, backend, options)
             except RuntimeError as error:  # such as running out of memory; the other rows still count
                 traceback.print_exc()
-                row["error"] = str(error).partition("\n")[0]
+                row["error"] = str(error)[:100]
             yield row
         del decoder
 
@@ -126,7 +129,6 @@ def prefill_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterato
     for _, backend in itertools.product(range(2), times):
         run = functools.partial(models[backend], prompt, use_cache=False, logits_to_keep=1)
         if options.device == "cuda":
-            gc.collect()
             torch.cuda.reset_peak_memory_stats()
         times[backend] += milliseconds(run, options.device, 3)
         peaks[backend] = torch.cuda.max_memory_allocated() if options.device == "cuda" else None
@@ -155,10 +157,10 @@ def crossover_rows(model: Any, options: argparse.Namespace) -> Iterator[Row]:
 
 
 def model_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterator[Row]:
-    if "decode" in options.sections:
-        yield from decode_rows(models, options)
     if "prefill" in options.sections:
         yield from prefill_rows(models, options)
+    if "decode" in options.sections:
+        yield from decode_rows(models, options)
 
 
 def all_rows(options: argparse.Namespace) -> Iterator[Row]:
@@ -178,7 +180,6 @@ def all_rows(options: argparse.Namespace) -> Iterator[Row]:
 def fill_compile_cache(options: argparse.Namespace, backend: str, batch: int) -> None:
     """In a process of its own, on one layer. The timed process finds the kernels compiled, and tunes them alone."""
     inductor_config.autotune_local_cache = False
-    inductor_config.compile_threads = 1
     model = random_model(options.model, options.device, num_hidden_layers=1, vocab_size=128)
     if backend != NO_MOE:
         use_backend(model, backend)
@@ -216,7 +217,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU only checks this script")
     add("--batches", type=numbers, default="1,8,32", help="sequences a step")
     add("--contexts", type=numbers, default="128,4096", help="cached tokens a sequence")
-    add("--formats", nargs="*", choices=warpdecode.format_names()[1:], default=["fp8", "mxfp4", "nvfp4", "int4"])
+    add("--formats", nargs="*", choices=warpdecode.format_names()[1:], default=["fp8", "nvfp4", "mxfp4", "int4"])
     add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS, help="what to measure")
     add("--steps", type=int, default=20, help="timed decode steps a row")
     add("--prefill", type=int, default=2048, help="prompt tokens")
