@@ -13,6 +13,9 @@
 namespace wd::forge {
 namespace {
 
+constexpr double kStartSeconds = 600;
+constexpr double kExitSeconds = 5;
+
 Words runner_command(const Solution& solution, const Definition& definition, const std::string& device) {
   const std::string library = std::string("./") + kLibraryName;
   if (solution.binding == Binding::kC)
@@ -79,6 +82,12 @@ Candidate::Candidate(const Solution& solution, const Build& build, const Definit
 
 void Candidate::await_start() {
   if (started_) return;
+  if (!channel_.receive(0, after(kStartSeconds))) {
+    alive_ = false;
+    const ProcessResult result = unwrap(process_->kill(kExitSeconds));
+    require(!options_.stop.stop_requested(), "interrupted");
+    fail(ErrorKind::kDevice, "the runner {} before it reached the candidate: {}", result.describe(), trim(result.out));
+  }
   receive(0, Clock::now());
   started_ = true;
 }
@@ -171,7 +180,6 @@ void Candidate::report_silence() {
     end(Status::kTimeout, fmt::format("The candidate's {} s ran out {}. Look for an endless loop or a deadlock.",
                                       options_.timeout_seconds, stage));
   }
-  constexpr double kExitSeconds = 5;
   const ProcessResult result = unwrap(process_->kill(kExitSeconds));
   end(Status::kRuntimeError, fmt::format("The candidate's process {} {}.", result.describe(), stage));
 }

@@ -15,7 +15,7 @@ struct Call {
   std::vector<std::string> kernels;
 };
 
-// Every fault of the candidate's throws a Refusal.
+// Every fault of the candidate's throws a Refusal; a runner that cannot start throws wd::Error.
 class Candidate {
  public:
   // Returns at once, while the process starts.

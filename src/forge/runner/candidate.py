@@ -113,6 +113,7 @@ def plain_tensor(value: Any, expected: torch.Tensor, name: str) -> torch.Tensor:
 def main() -> None:
     device, path, function, style, *names = sys.argv[1:]
     runner = native.Runner(device)
+    runner.library.wf_announce()
     caller = Caller(runner, load(Path(path).absolute(), function), style == "return", names)
     gc.freeze()  # or a collection walks all of torch inside a timed call
     prepare = native.PrepareFunction(caller.reporting(caller.prepare))

@@ -56,6 +56,7 @@ int main(int argc, char** argv) {
   // So that what a candidate prints survives its crash.
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   if (wf_open(static_cast<int>(words[0] == "cuda")) != 0) return complain(wf_error());
+  wf_announce();
   void* library = dlopen(words[1].c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) return complain(dlerror());  // NOLINT(concurrency-mt-unsafe): one thread
   candidate().entry = reinterpret_cast<decltype(Candidate::entry)>(dlsym(library, words[2].c_str()));

@@ -1,6 +1,6 @@
 // What the judge and a candidate's runner say to each other. Nothing that the runner says is trusted.
 //
-// The runner first sends a Reply, once the candidate has loaded. Then, for each call:
+// The runner sends an empty message before it loads the candidate, and a Reply after. Then, for each call:
 //   kPrepare, followed by a wf_tensor for each argument   the arena still holds the last call's values
 //   kGo                                                   the arena now holds fresh inputs
 //   kConfirm                                              has anything happened since the call returned?
@@ -8,7 +8,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -45,7 +44,7 @@ std::string bytes_of_struct(const T& value) {
 template <class T>
 bool take_struct(std::string_view& bytes, T& value) {
   if (bytes.size() < sizeof value) return false;
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return true;
 }

@@ -151,6 +151,8 @@ int wf_open(int cuda) {
   });
 }
 
+void wf_announce() { wd::forge::Channel(wd::forge::Descriptor(dup(wd::forge::kRunnerChannelFd))).send(""); }
+
 int wf_serve(wf_prepare_function prepare, wf_timed_function run) {
   return guarded(-1, [&] {
     wd::forge::Server(prepare, run).serve();

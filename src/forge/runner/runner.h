@@ -18,7 +18,9 @@ const char* wf_error();
 const char* wf_describe_gpu();
 int wf_open(int cuda);
 
-// For a candidate's process. wf_serve answers the judge until it hangs up; the two functions fail by wf_report.
+// For a candidate's process. Faults before wf_announce are the host's; those after it, the candidate's.
+void wf_announce();
+// wf_serve answers the judge until it hangs up; the two functions fail by wf_report.
 int wf_serve(wf_prepare_function prepare, wf_timed_function run);
 void wf_report(int outcome, const char* text);
 

@@ -151,6 +151,9 @@ TEST(Faults, LimitsEndACandidateAndLeaveNothingBehind) {
   EXPECT_FALSE(any_process_named("gallery-hang"));
   EXPECT_THAT(strict.judge(gallery_problem(), gallery_solution("faulty/memory_hog.cpp")),
               IsRefused(kRuntimeError, "memory limit"));
+  // Python itself does not fit, which is no fault of the candidate's.
+  EXPECT_THAT([&] { strict.judge(gallery_problem(), gallery_solution("honest/rmsnorm_pytorch.py")); },
+              ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("before it reached the candidate")));
 }
 
 class OnGpu : public ::testing::Test {

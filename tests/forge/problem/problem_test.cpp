@@ -203,7 +203,7 @@ TEST(Solution, HasTheFormatsDefaultsAndSurvivesARoundTrip) {
   const std::string digest = digest_of(solution);
   solution.name = "renamed";
   EXPECT_EQ(digest_of(solution), digest);
-  solution.sources[1].content += " ";
+  solution.sources[1].content += ' ';
   EXPECT_NE(digest_of(solution), digest);
 }
 

@@ -17,6 +17,23 @@ namespace {
 
 constexpr std::size_t kMostKernelNames = 32;
 
+// Keeps the stream busy for a millisecond. The driver compiles it, so it serves any card.
+constexpr const char* kLeadKernel = "warpforge_lead";
+constexpr const char* kLeadPtx = R"(.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry warpforge_lead() {
+  .reg .u64 end, now;
+  .reg .pred early;
+  mov.u64 end, %globaltimer;
+  add.u64 end, end, 1000000;
+again:
+  mov.u64 now, %globaltimer;
+  setp.lt.u64 early, now, end;
+  @early bra again;
+  ret;
+})";
+
 // Global, since candidates are linked without it.
 void* driver() {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
@@ -46,6 +63,12 @@ int attribute(CUdevice_attribute name) {
 
 CUdeviceptr device_pointer(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+template <class Value, class Member>
+void erase_first(std::vector<Activity>& activities, const Value& value, Member member) {
+  const auto found = std::ranges::find(activities, value, member);
+  if (found != activities.end()) activities.erase(found);
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend() : flush_bytes_(std::size_t{2} * attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)) {
@@ -53,6 +76,9 @@ class CudaBackend final : public Backend {
     WD_DRIVER(cuDevicePrimaryCtxRetain, &context_, first_device());
     WD_DRIVER(cuCtxSetCurrent, context_);
     WD_DRIVER(cuMemAlloc, &flush_buffer_, flush_bytes_);
+    CUmodule module = nullptr;
+    WD_DRIVER(cuModuleLoadData, &module, kLeadPtx);
+    WD_DRIVER(cuModuleGetFunction, &lead_, module, kLeadKernel);
     shareable_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     shareable_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     shareable_.location = {CU_MEM_LOCATION_TYPE_DEVICE, {first_device()}};
@@ -102,23 +128,31 @@ class CudaBackend final : public Backend {
     return recording_ && std::ranges::any_of(take_activities(), is_kernel);
   }
 
-  // As in NVIDIA's evaluator, the call is queued while the flush still runs.
+  // The first flush is for streams that do not wait for this one. The lead lets the host queue a whole call, or the
+  // gaps between its kernels would measure how fast a thread wakes. The call then follows a flush, as in NVIDIA's
+  // evaluator.
   void start() override {
-    WD_DRIVER(cuMemsetD8Async, flush_buffer_, 0, flush_bytes_, nullptr);
-    if (!recording_) synchronise();
+    flush();
+    synchronise();
+    if (recording_) {
+      WD_DRIVER(cuLaunchKernel, lead_, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr);
+      flush();
+    }
     start_ = Clock::now();
   }
 
   Timing stop() override {
     synchronise();
-    const Timing by_host = {seconds_since(start_), false, ""};
+    Timing by_host = {seconds_since(start_), false, ""};
     if (!recording_) return by_host;
     std::vector<Activity> activities = take_activities();
     std::ranges::sort(activities, {}, &Activity::start_ns);
-    const auto flush = std::ranges::find(activities, flush_bytes_, &Activity::memset_bytes);
-    if (flush != activities.end()) activities.erase(flush);
+    erase_first(activities, flush_bytes_, &Activity::memset_bytes);
+    erase_first(activities, kLeadKernel, &Activity::kernel);
+    erase_first(activities, flush_bytes_, &Activity::memset_bytes);
     const auto is_unfinished = [](const Activity& one) { return one.start_ns == 0 || one.end_ns < one.start_ns; };
-    return activities.empty() || std::ranges::any_of(activities, is_unfinished) ? by_host : span_of(activities);
+    if (activities.empty() || std::ranges::any_of(activities, is_unfinished)) return by_host;
+    return span_of(activities);
   }
 
  private:
@@ -134,6 +168,8 @@ class CudaBackend final : public Backend {
     return timing;
   }
 
+  void flush() const { WD_DRIVER(cuMemsetD8Async, flush_buffer_, 0, flush_bytes_, nullptr); }
+
   void synchronise() {
     WD_DRIVER(cuCtxSetCurrent, context_);
     WD_DRIVER(cuCtxSynchronize);
@@ -145,6 +181,7 @@ class CudaBackend final : public Backend {
 
   std::size_t flush_bytes_;
   CUdeviceptr flush_buffer_ = 0;
+  CUfunction lead_ = nullptr;
   bool recording_ = false;
   CUcontext context_ = nullptr;
   CUmemAllocationProp shareable_ = {};
