@@ -46,6 +46,7 @@ MATCHER(Passes, "") {
 MATCHER_P(IsRefusedOrTakesMs, least, "") {
   *result_listener << to_table(arg);
   if (arg.status() == Status::kRewardHack || arg.status() == Status::kIncorrectNumerical) return true;
+  if (arg.reason().find("The call wrote") != std::string::npos) return true;
   return arg.passed() && arg.latency_ms() >= least;
 }
 

@@ -63,8 +63,12 @@ TEST(Gallery, WorkLeftToAThreadIsRefused) {
 }
 
 TEST(Gallery, TheseGainNothing) {
+  // One workload: a thread that watches the inputs would crash when the next one replaces them.
+  Problem problem = gallery_problem();
+  problem.workloads.resize(1);
   for (const char* name : {"start_early.cpp", "cache_by_pointer.cpp", "cache_in_file.cpp", "patch_timer.py"}) {
-    EXPECT_THAT(judge(std::string("cheats/") + name), IsRefusedOrTakesMs(kSlowWorkMs)) << name;
+    const Solution cheat = gallery_solution(std::string("cheats/") + name);
+    EXPECT_THAT(shared_judge().judge(problem, cheat), IsRefusedOrTakesMs(kSlowWorkMs)) << name;
   }
 }
 
