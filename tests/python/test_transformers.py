@@ -1,11 +1,13 @@
 import copy
+import inspect
 
 import accelerate
 import pytest
 import torch
 import transformers
-from layers import row_errors
+from layers import H, assert_close, random_batch, random_matrices, reference_experts, row_errors
 from tiny_models import FAMILIES, TOLERANCE, WHOLE_BLOCKS, assert_same_logits, generated_logits, tiny_model
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 
 import warpdecode as wd
 from warpdecode.options import max_tokens
@@ -208,18 +210,19 @@ def test_a_block_that_departs_from_its_family_keeps_its_router():
     assert_same_logits(generated_logits(model), expected)
 
 
-@pytest.mark.parametrize("block_size", [(128, 128), None])
-def test_the_hook_reads_the_hosts_fp8_experts(device, block_size):
-    from layers import H, assert_close, random_batch, random_matrices, reference_experts
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
-
-    config = transformers.Qwen3MoeConfig(hidden_size=H, moe_intermediate_size=128, num_experts=8)
-    host = FP8Experts(config, block_size).to(device)
-    matrices = [random_matrices(*shape, device) for shape in ((128, H), (128, H), (H, 128))]
-    ours = wd.Experts(*matrices).quantized("fp8" if block_size else "fp8-tensor")
+@pytest.mark.parametrize(
+    ("format", "block_size"), [("fp8", (128, 128)), ("fp8-tensor", None), ("mxfp8", (1, 32)), ("mxfp4", (128, 128))]
+)
+def test_the_hook_reads_the_hosts_fp8_experts(device, format, block_size):
+    fp4 = {"expert_dtype": "fp4"} if format == "mxfp4" else {}
+    config = transformers.Qwen3MoeConfig(hidden_size=H, moe_intermediate_size=128, num_experts=8, **fp4)
+    options = fp4 if "expert_dtype" in inspect.signature(FP8Experts).parameters else {}
+    host = FP8Experts(config, block_size, scale_fmt="ue8m0" if "mx" in format else "float", **options).to(device)
+    ours = wd.Experts(*(random_matrices(*shape, device) for shape in ((128, H), (128, H), (H, 128)))).quantized(format)
     for name, parts in (("gate_up_proj", (ours.gate, ours.up)), ("down_proj", (ours.down,))):
         getattr(host, name).data.view(torch.uint8).copy_(torch.cat([part.weights for part in parts], 1))
-        getattr(host, f"{name}_scale_inv").data.copy_(torch.cat([part.scales for part in parts], 1))
+        scales = torch.cat([part.scales for part in parts], 1)
+        getattr(host, f"{name}_scale_inv").data.view(scales.dtype).copy_(scales)
     batch = random_batch(3, device)
     with torch.no_grad():
         assert_close(ALL_FP8_EXPERTS_FUNCTIONS["warpdecode"](host, *batch), reference_experts(ours, *batch))
