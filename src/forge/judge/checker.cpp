@@ -130,7 +130,7 @@ void Checker::check_finite(const Element& element, const Sample& sample) {
   const bool allowed = tolerance_.allow_negative_inf && element.want == -kUnlimited;
   if (!std::isfinite(element.want) && !allowed) {
     throw Refusal(Status::kInvalidReference,
-                  fmt::format("The reference's output '{}' holds {}.", output_.name, element.want));
+                  fmt::format("The reference's output '{}' is not finite: {}.", output_.name, describe(element)));
   }
   if (element.got == element.want) return;
   if (!is_float(output_.dtype)) {
