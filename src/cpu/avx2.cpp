@@ -1,4 +1,4 @@
-// dots[input][row] = sum over steps of scale * (codes . input), in eight FP32 lanes that are added at the row's end.
+// dots[input][row] = sum over spans of scale * (codes . input), in eight FP32 lanes that are added at the row's end.
 // A scale multiplies a partial sum, not a weight, so that the largest scales do not overflow on their own.
 //
 // A tile is cut into four quarters, and a group of rows is one from each. Memory is thus read as four long runs, which
@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cpu/avx2_widen.h"
 #include "cpu/portable.h"
@@ -52,51 +53,117 @@ WD_AVX2_INLINE float sum_of_lanes(__m256 lanes) {
 
 #define WD_UNROLLED _Pragma("GCC unroll 4") for
 
+// NaN is rare, so the rows of a block that has one are simply searched again.
+template <class Codec>
+WD_AVX2 void spoil_if_nan(const Tile& tile, int row, Span inputs, Dots& dots) {
+  const Span columns = vector_columns<Codec>(tile.matrix);
+  RowReader<Codec> reader;
+  reader.start(tile.matrix, tile.expert, row);
+  NanLookout<typename Codec::Element> lookout;
+  for (int column = columns.begin; column < columns.end; column += kStep) lookout.look_at(reader.codes(column));
+  if (!lookout.saw_nan()) return;
+  for (int i = inputs.begin; i < inputs.end; ++i)
+    dots[i][row - tile.rows.begin] = std::numeric_limits<float>::quiet_NaN();
+}
+
 // Rows x Inputs dot products, in registers.
 template <class Codec, int Rows, int Inputs>
-WD_AVX2 void multiply_block(const Tile& tile, const ByteTables& tables, int first_row, int first_input, Dots& dots) {
-  constexpr int kPartsAScale = RowReader<Codec>::kSplitSteps ? kParts / 2 : kParts;
-  const Matrix& matrix = tile.matrix;
-  const Span columns = vector_columns<Codec>(matrix);
-  const wd_dtype scale_dtype = scale_dtype_of<Codec>(matrix);
-  const int quarter = quarter_of(tile);
-  RowReader<Codec> rows[Rows];
-  Widener<typename Codec::Element> weights[Rows];
-  Widener<Bf16Element> inputs[Inputs];
-  __m256 sums[Rows][Inputs] = {};
-  WD_UNROLLED(int r = 0; r < Rows; ++r) rows[r].start(matrix, tile.expert, first_row + r * quarter);
+struct DotBlock {
+  using Weights = Widener<typename Codec::Element>;
 
-  for (int64_t column = columns.begin; column < columns.end; column += kStep) {
-    const int block = matrix.block_column(static_cast<int>(column));
-    WD_UNROLLED(int i = 0; i < Inputs; ++i) inputs[i].load(tile.inputs[first_input + i] + column);
+  RowReader<Codec> rows[Rows];
+  const uint16_t* inputs[Inputs];
+  NanLookout<typename Codec::Element> lookout;  // one for all rows, to save registers
+  __m256 partial[Rows][Inputs];                 // not yet scaled
+  __m256 sums[Rows][Inputs];
+
+  WD_AVX2_INLINE void load(int64_t column, Weights* weights) {
     WD_UNROLLED(int r = 0; r < Rows; ++r) {
       __builtin_prefetch(rows[r].codes(column) + kPrefetchBytes);
+      lookout.look_at(rows[r].codes(column));
       weights[r].load(rows[r].codes(column));
     }
-    // Parts are the outer loop, so that neighbouring instructions do not wait for each other.
-    __m256 partial[Rows][Inputs];
-    WD_UNROLLED(int part = 0; part < kParts; ++part) {
-      WD_UNROLLED(int r = 0; r < Rows; ++r) {
-        const __m256 weight = weights[r].part(part, rows[r].zero_point(tables, block));
-        WD_UNROLLED(int i = 0; i < Inputs; ++i) {
-          const __m256 x = inputs[i].part(part);
-          partial[r][i] = part % kPartsAScale == 0 ? weight * x : _mm256_fmadd_ps(weight, x, partial[r][i]);
-        }
-      }
-      if ((part + 1) % kPartsAScale != 0) continue;
-      WD_UNROLLED(int r = 0; r < Rows; ++r) {
-        const __m256 scale = rows[r].scale(tables, scale_dtype, block + part / kPartsAScale);
-        WD_UNROLLED(int i = 0; i < Inputs; ++i) sums[r][i] = _mm256_fmadd_ps(partial[r][i], scale, sums[r][i]);
+  }
+
+  WD_AVX2_INLINE void add_part(const ByteTables& tables, const Weights* weights, int64_t column, int block, int part,
+                               bool afresh) {
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      const __m256 weight = weights[r].part(part, rows[r].zero_point(tables, block));
+      WD_UNROLLED(int i = 0; i < Inputs; ++i) {
+        Widener<Bf16Element> input;
+        input.load(inputs[i] + column);
+        partial[r][i] = afresh ? weight * input.part(part) : _mm256_fmadd_ps(weight, input.part(part), partial[r][i]);
       }
     }
   }
 
-  WD_UNROLLED(int r = 0; r < Rows; ++r) {
-    const float gain = weights[r].saw_nan() ? std::numeric_limits<float>::quiet_NaN() : weights[r].kGain;
-    WD_UNROLLED(int i = 0; i < Inputs; ++i) {
-      dots[first_input + i][first_row + r * quarter - tile.rows.begin] = sum_of_lanes(sums[r][i]) * gain;
+  WD_AVX2_INLINE void add_scaled(const ByteTables& tables, wd_dtype scale_dtype, int block) {
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      const __m256 scale = rows[r].scale(tables, scale_dtype, block);
+      WD_UNROLLED(int i = 0; i < Inputs; ++i) {
+        sums[r][i] = _mm256_fmadd_ps(partial[r][i], scale, sums[r][i]);
+        partial[r][i] = __m256{};
+      }
     }
   }
+
+  WD_AVX2_INLINE void add_step(const Matrix& matrix, const ByteTables& tables, const Weights* weights, int64_t column,
+                               bool last) {
+    constexpr bool kLongSpans = Codec::kSpan > kStep;  // then one scale serves several steps
+    constexpr int kPartsAScale = RowReader<Codec>::kSplitSteps ? kParts / 2 : kParts;
+    const wd_dtype scale_dtype = scale_dtype_of<Codec>(matrix);
+    const int block = matrix.block_column(static_cast<int>(column));
+    // Parts are the outer loop, so that neighbouring instructions do not wait for each other.
+    WD_UNROLLED(int part = 0; part < kParts; ++part) {
+      add_part(tables, weights, column, block, part, !kLongSpans && part % kPartsAScale == 0);
+      if (!kLongSpans && (part + 1) % kPartsAScale == 0) add_scaled(tables, scale_dtype, block + part / kPartsAScale);
+    }
+    if constexpr (kLongSpans) {
+      if (last || (column + kStep + matrix.column_offset) % Codec::kSpan == 0) add_scaled(tables, scale_dtype, block);
+    }
+  }
+
+  WD_AVX2_INLINE void add_steps(const Matrix& matrix, const ByteTables& tables) {
+    const Span columns = vector_columns<Codec>(matrix);
+    if (columns.begin == columns.end) return;
+    Weights stages[2][Rows];
+    Weights* weights = stages[0];
+    if constexpr (Weights::kLoadsAhead) {
+      Weights* next = stages[1];
+      int64_t column = columns.begin;
+      load(column, weights);
+      for (; column + kStep < columns.end; column += kStep) {
+        load(column + kStep, next);
+        add_step(matrix, tables, weights, column, false);
+        std::swap(weights, next);
+      }
+      add_step(matrix, tables, weights, column, true);
+    } else {
+      for (int64_t column = columns.begin; column < columns.end; column += kStep) {
+        load(column, weights);
+        add_step(matrix, tables, weights, column, column + kStep == columns.end);
+      }
+    }
+  }
+};
+
+template <class Codec, int Rows, int Inputs>
+WD_AVX2 void multiply_block(const Tile& tile, const ByteTables& tables, int first_row, int first_input, Dots& dots) {
+  const Matrix matrix = tile.matrix;  // a copy, which the wideners' stores cannot alias
+  const int quarter = quarter_of(tile);
+  DotBlock<Codec, Rows, Inputs> block{};
+  WD_UNROLLED(int r = 0; r < Rows; ++r) block.rows[r].start(matrix, tile.expert, first_row + r * quarter);
+  WD_UNROLLED(int i = 0; i < Inputs; ++i) block.inputs[i] = tile.inputs[first_input + i];
+  block.add_steps(matrix, tables);
+  WD_UNROLLED(int r = 0; r < Rows; ++r) {
+    WD_UNROLLED(int i = 0; i < Inputs; ++i) {
+      dots[first_input + i][first_row + r * quarter - tile.rows.begin] =
+          sum_of_lanes(block.sums[r][i]) * Widener<typename Codec::Element>::kGain;
+    }
+  }
+  if (!block.lookout.saw_nan()) return;
+  for (int r = 0; r < Rows; ++r)
+    spoil_if_nan<Codec>(tile, first_row + r * quarter, {first_input, first_input + Inputs}, dots);
 }
 
 template <class Codec, int Inputs>
@@ -142,8 +209,10 @@ WD_AVX2 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
   Reader reader;
   reader.start(matrix, job.first_expert + dense_expert, row);
   Widener<typename Codec::Element> weights;
+  NanLookout<typename Codec::Element> lookout;
   __m256 nans{};
   for (int column = columns.begin; column < columns.end; column += kStep) {
+    lookout.look_at(reader.codes(column));
     weights.load(reader.codes(column));
     WD_UNROLLED(int half = 0; half < 2; ++half) {
       const int block = matrix.block_column(column) + (Reader::kSplitSteps ? half : 0);
@@ -157,7 +226,7 @@ WD_AVX2 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
     }
   }
   // NaN is rare, so a row that has one is simply done again.
-  const bool redo = weights.saw_nan() || _mm256_movemask_ps(nans) != 0;
+  const bool redo = lookout.saw_nan() || _mm256_movemask_ps(nans) != 0;
   dequantize_columns(job, dense_expert, row, {0, redo ? columns.end : columns.begin});
   dequantize_columns(job, dense_expert, row, {columns.end, matrix.columns});
 }

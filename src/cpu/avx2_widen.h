@@ -22,17 +22,36 @@ WD_AVX2_INLINE __m256i load_256(const void* address) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(address));
 }
 
-// After load(), part() gives the step's values divided by kGain. The codes that stand for NaN may come out as numbers;
-// saw_nan() then says so.
+// Widening reads E4M3's NaN as a number, so its codes are watched.
+template <class Element>
+struct NanLookout {
+  static void look_at(const void* /*codes*/) {}
+  [[nodiscard]] static bool saw_nan() { return false; }
+};
+
+template <>
+struct NanLookout<E4m3Element> {
+  __m256i largest{};  // of the codes, without their signs
+
+  WD_AVX2_INLINE void look_at(const void* codes) {
+    const __m256i bytes = load_256(codes);
+    largest = _mm256_max_epu8(largest, _mm256_add_epi8(bytes, bytes));
+  }
+  [[nodiscard]] WD_AVX2_INLINE bool saw_nan() const {
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, _mm256_set1_epi8(static_cast<char>(0xfe)))) != 0;
+  }
+};
+
+// After load(), part() gives the step's values divided by kGain.
 template <class Element>
 struct Widener;
 
 struct WidensInPlace {
   static constexpr float kGain = 1;
+  static constexpr bool kLoadsAhead = false;
   const uint8_t* step = nullptr;
 
   void load(const void* codes) { step = static_cast<const uint8_t*>(codes); }
-  [[nodiscard]] static bool saw_nan() { return false; }
 };
 
 template <>
@@ -54,6 +73,7 @@ struct Widener<Uint4Element> : WidensInPlace {
 
 // The FP16 numbers wait in memory, from which AMD's cores convert three times as fast as from halves of a register.
 struct WidensThroughF16 {
+  static constexpr bool kLoadsAhead = true;  // by a step, or the conversions clog the queue while the stores land
   __m256i even_and_odd[2];
 
   WD_AVX2_INLINE void hold(__m256i even, __m256i odd) {
@@ -70,17 +90,12 @@ struct WidensThroughF16 {
 template <>
 struct Widener<E4m3Element> : WidensThroughF16 {
   static constexpr float kGain = 256;
-  __m256i largest{};  // of the codes, without their signs
 
   WD_AVX2_INLINE void load(const void* codes) {
     const __m256i bytes = load_256(codes);
-    largest = _mm256_max_epu8(largest, _mm256_add_epi8(bytes, bytes));
     const __m256i fields = _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
     const __m256i even = _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes);  // the low byte, signed, << 7
     hold(even & fields, _mm256_srai_epi16(bytes, 1) & fields);
-  }
-  [[nodiscard]] WD_AVX2_INLINE bool saw_nan() const {
-    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, _mm256_set1_epi8(static_cast<char>(0xfe)))) != 0;
   }
 };
 
@@ -98,7 +113,6 @@ struct Widener<E2m1Element> : WidensThroughF16 {
     hold(_mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 8) & index),
          _mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 4) & index));
   }
-  [[nodiscard]] static bool saw_nan() { return false; }
 };
 
 // Every one-byte scale and zero point, decoded: broadcasting from a table takes no vector unit.
@@ -123,7 +137,8 @@ class RowReader {
   }
 
   [[nodiscard]] const uint8_t* codes(int64_t column) const {
-    return weights_ + static_cast<uint64_t>(column) * (Codec::Element::kBits / 4) / 2;
+    constexpr int kBits = Codec::Element::kBits;
+    return weights_ + (kBits == 4 ? column >> 1 : column * (kBits / 8));
   }
 
   [[nodiscard]] WD_AVX2_INLINE __m256 zero_point(const ByteTables& tables, int64_t block) const {

@@ -150,9 +150,9 @@ TEST_P(CpuBackend, BitsDependOnNeitherThreadsNorOtherTokens) {
 }
 
 // Row r holds byte r at one place and zero codes elsewhere, so that a NaN code spoils no other row's check.
-Weights one_byte_a_row(wd_format format, size_t place, uint8_t scale_byte) {
+Weights one_byte_a_row(wd_format format, size_t place, uint8_t scale_byte, int columns = 40) {
   const FormatInfo& info = format_info(format);
-  Weights weights(format, 1, 256, 40, {.scale_dtype = info.scale_dtype == WD_E4M3 ? WD_E4M3 : WD_E8M0});
+  Weights weights(format, 1, 256, columns, {.scale_dtype = info.scale_dtype == WD_E4M3 ? WD_E4M3 : WD_E8M0});
   for (size_t row = 0; row < 256; ++row)
     weights.codes[row * weights.codes.size() / 256 + place] = static_cast<uint8_t>(row);
   std::ranges::fill(weights.scales, scale_byte);
@@ -187,6 +187,35 @@ TEST_P(CpuBackend, EveryCodeIsExactAtEveryPlace) {
   const int bits = format_info(GetParam()).bits;
   for (int column = 0; column < 40; ++column) {
     expect_exact_column(one_byte_a_row(GetParam(), ((column + 1) * bits - 1) / 8, 0x7e), column);
+  }
+}
+
+// The AVX2 kernel widens one step ahead, and keeps a sum unscaled until its block or the row ends.
+TEST_P(CpuBackend, EveryCodeIsExactAtTheEdgesOfStepsAndBlocks) {
+  const int bits = format_info(GetParam()).bits;
+  for (const int column : {0, 31, 32, 64, 127, 128, 255, 256, 288, 319, 320}) {
+    Weights weights = one_byte_a_row(GetParam(), ((column + 1) * bits - 1) / 8, 0, 328);
+    for (size_t i = 0; i < weights.scales.size(); ++i) weights.scales[i] = static_cast<uint8_t>(0x70 + i % 13);
+    expect_exact_column(weights, column);
+  }
+}
+
+TEST(CpuKernels, ANanCodeSpoilsItsOwnRowForEveryInput) {
+  constexpr int kRows = 8;
+  constexpr int kColumns = 96;
+  const Bf16s ones(kColumns, float_to_bf16(1));
+  const std::vector<const uint16_t*> inputs(7, ones.data());
+  const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context()), WD_FORMAT_MXFP8);
+  for (int spoilt = 0; spoilt < kRows; ++spoilt) {
+    Weights weights(WD_FORMAT_MXFP8, 1, kRows, kColumns);
+    weights.codes[spoilt * kColumns + spoilt * 13] = spoilt % 2 == 0 ? 0x7f : 0xff;
+    for (size_t count = 1; count <= inputs.size(); ++count) {
+      cpu::Dots dots{};
+      kernels.multiply({WD_FORMAT_MXFP8, weights.matrix(), 0, {0, kRows}, {inputs.data(), count}}, dots);
+      for (size_t input = 0; input < count; ++input) {
+        for (int row = 0; row < kRows; ++row) EXPECT_EQ(std::isnan(dots[input][row]), row == spoilt);
+      }
+    }
   }
 }
 
