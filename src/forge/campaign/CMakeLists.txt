@@ -20,6 +20,7 @@ target_compile_options(wd_forge_campaign PRIVATE $<$<CONFIG:Release>:-Og>)
 wd_test(forge_campaign forge/campaign wd_forge_campaign)
 if(TARGET forge_campaign_test)
   add_dependencies(forge_campaign_test warpforge)
+  set_tests_properties(forge_campaign PROPERTIES ENVIRONMENT WARPFORGE_CACHE=${PROJECT_BINARY_DIR}/warpforge-test-cache)
   target_compile_definitions(forge_campaign_test PRIVATE
     WD_WARPFORGE="$<TARGET_FILE:warpforge>" WD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 

@@ -34,7 +34,7 @@ class CommandTest : public CampaignTest {
   void await(const std::function<bool(Ledger&)>& done) {
     const Clock::time_point start = Clock::now();
     while (!fs::exists(out_ / "PROTOCOL.md") || !done(forge::Run(out_).ledger())) {
-      ASSERT_LT(seconds_since(start), 300);
+      ASSERT_LT(seconds_since(start), 120) << "the run makes no progress";
       sleep_for(0.05, {});
     }
   }

@@ -23,7 +23,7 @@ class ClientTest : public ::testing::Test {
     endpoint_.api_key_env = kKeyVariable;
   }
 
-  Reply ask(std::vector<std::string> script) {
+  ModelReply ask(std::vector<std::string> script) {
     server_.emplace(std::move(script));
     endpoint_.url = server_->url();
     const auto pause = [&](double seconds, const std::stop_token&) {
@@ -80,7 +80,7 @@ TEST(Wire, TakesAHostABaseOrAWholeAddress) {
 }
 
 TEST_F(ClientTest, BacksOffAndHonoursRetryAfter) {
-  const Reply reply =
+  const ModelReply reply =
       ask({http_error(503, "unavailable_error", "Loading model"), http_error(529, "overloaded_error", ""),
            http_error(429, "rate_limit_error", "", "Retry-After: 7"), http_error(408, "", "", "retry-after-ms: 250"),
            http_answer(502, "<html>"), http_error(409, "", ""), openai_stream("ok")});
@@ -123,10 +123,11 @@ TEST_F(ClientTest, LearnsTheServersDialect) {
 }
 
 TEST_F(ClientTest, TellsTruncationFromOverflow) {
-  EXPECT_EQ(ask({openai_stream("cut", "length")}).ending, Reply::Ending::kTruncated);
-  EXPECT_EQ(ask({anthropic_stream("cut", "max_tokens")}).ending, Reply::Ending::kTruncated);
-  EXPECT_EQ(ask({http_error(500, "exceed_context_size_error", "")}).ending, Reply::Ending::kOverflow);
-  EXPECT_EQ(ask({http_error(400, "invalid_request_error", "prompt is too long")}).ending, Reply::Ending::kOverflow);
+  EXPECT_EQ(ask({openai_stream("cut", "length")}).ending, ModelReply::Ending::kTruncated);
+  EXPECT_EQ(ask({anthropic_stream("cut", "max_tokens")}).ending, ModelReply::Ending::kTruncated);
+  EXPECT_EQ(ask({http_error(500, "exceed_context_size_error", "")}).ending, ModelReply::Ending::kOverflow);
+  EXPECT_EQ(ask({http_error(400, "invalid_request_error", "prompt is too long")}).ending,
+            ModelReply::Ending::kOverflow);
 }
 
 TEST_F(ClientTest, NeedsItsKey) {

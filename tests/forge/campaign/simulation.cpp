@@ -69,7 +69,7 @@ Id next_open_track(Ledger& ledger, Id previous, int tracks) {
 
 }  // namespace
 
-Verdict verdict_of(const std::vector<std::string>& workloads, const Timing& timing) {
+Verdict verdict_of(const std::vector<std::string>& workloads, const PretendedTiming& timing) {
   Verdict verdict;
   for (const std::string& uuid : workloads) {
     Trace& trace = verdict.traces.emplace_back();

@@ -9,14 +9,14 @@
 
 namespace wd::forge {
 
-struct Timing {
+struct PretendedTiming {
   double latency_ms = 0;  // 0: it fails
   double baseline_ms = 10;
   double bound_ms = 1;
   std::string hardware = "Card A";
 };
 
-Verdict verdict_of(const std::vector<std::string>& workloads, const Timing& timing);
+Verdict verdict_of(const std::vector<std::string>& workloads, const PretendedTiming& timing);
 
 struct Simulation {
   int problems = 235;

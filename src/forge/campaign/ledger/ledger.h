@@ -82,7 +82,7 @@ class Ledger {
   std::optional<Verdict> last_verdict(Id attempt);
   // For `warpforge next`: a worker's attempts with news, until each is marked as told.
   std::vector<Attempt> inbox(const std::string& worker);
-  void mark_told(const Attempt& attempt);
+  void mark_told(const Attempt& told);
 
  private:
   void enrol_problem(const ProblemRecord& problem, const std::vector<std::string>& languages);
@@ -96,7 +96,7 @@ class Ledger {
   bool awaits(const Attempt& job);
   void store(const Attempt& attempt);
   void retry(Attempt attempt, const std::string& cause);
-  void settle(Attempt attempt, std::string_view stage, double gain = 0);
+  void settle(Attempt attempt, std::string_view outcome, double gain = 0);
   void apply(Attempt attempt, const Verdict& verdict);
   void promote_contender(Id track);
 

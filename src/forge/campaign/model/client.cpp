@@ -73,7 +73,7 @@ ModelClient::ModelClient(Endpoint endpoint, Pause pause)
   require(key_.find_first_of("\r\n") == std::string::npos, "the key in {} has several lines", endpoint_.api_key_env);
 }
 
-Reply ModelClient::complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop) {
+ModelReply ModelClient::complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop) {
   for (int failures = 0;;) {
     const HttpRequest request = make_request(endpoint_, dialect_, key_, prompt);
     const HttpResponse response = http_post(request, stop);
@@ -81,9 +81,9 @@ Reply ModelClient::complete(const Prompt& prompt, const Spend& spend, const std:
     spend(tokens_of(request, answer));
     if (response.status == 200 && answer.complete && !answer.failed) {
       const bool cut = mentions(answer.stop_reason, {"length", "max_tokens", "model_context_window_exceeded"});
-      return {cut ? Reply::Ending::kTruncated : Reply::Ending::kComplete, std::move(answer.text)};
+      return {cut ? ModelReply::Ending::kTruncated : ModelReply::Ending::kComplete, std::move(answer.text)};
     }
-    if (is_overflow(response, answer)) return {Reply::Ending::kOverflow, ""};
+    if (is_overflow(response, answer)) return {ModelReply::Ending::kOverflow, ""};
     if (adapt_to(answer)) continue;
     if (is_final(response, answer)) throw FinalFault(describe(response, answer));
     if (is_bad_request(response, answer) || failures == endpoint_.retries ||

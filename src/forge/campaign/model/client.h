@@ -13,7 +13,7 @@ namespace wd::forge {
 // Source code runs to about three bytes a token. This sizes prompts, and stands in for counts that a server omits.
 inline constexpr std::size_t kBytesPerToken = 3;
 
-struct Reply {
+struct ModelReply {
   enum class Ending : std::uint8_t {
     kComplete,
     kTruncated,  // at a token limit
@@ -32,7 +32,7 @@ class ModelClient {
   explicit ModelClient(Endpoint endpoint, Pause pause = {});
 
   // Retries what may pass. Throws FinalFault for what never will, and wd::Error when the retries run out.
-  Reply complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop);
+  ModelReply complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop);
 
  private:
   bool adapt_to(const Answer& answer);

@@ -88,7 +88,7 @@ class ExpressionReader {
       }
       const std::string name = peek(1);
       at_ += 2;
-      Call method{name, {}, {}};
+      TorchCall method{name, {}, {}};
       if (value.kind != Symbol::Kind::kName) method.arguments.push_back(value);  // else it is a module
       value = peek() == "(" ? call(std::move(method)) : ops_.attribute(value, name);
     }
@@ -104,7 +104,7 @@ class ExpressionReader {
     return tuple.items[static_cast<std::size_t>(index.number < 0 ? index.number + size : index.number)];
   }
 
-  Symbol call(Call call) {
+  Symbol call(TorchCall call) {
     expect("(");
     while (!accept(")")) {
       if (peek(1) == "=") {

@@ -46,7 +46,7 @@ double fold(const std::string& operation, double left, double right) {
 }
 
 // Casts between floating-point types are left out: the templates work in float32 and round once.
-void require_float_cast(const Call& call) {
+void require_float_cast(const TorchCall& call) {
   const Symbol* type = call.find(1, "dtype");
   if (call.function != "to" || type == nullptr) return;
   require(among(type->name.substr(type->name.rfind('.') + 1), {"float32", "float", "float16", "bfloat16", "dtype"}),
@@ -60,14 +60,14 @@ Symbol Symbol::of_name(std::string name) { return {Kind::kName, 0, 0, false, std
 Symbol Symbol::of_tuple(std::vector<Symbol> items) { return {Kind::kTuple, 0, 0, false, "", std::move(items)}; }
 Symbol Symbol::of(Kind kind, int index) { return {kind, 0, index, false, "", {}}; }
 
-const Symbol* Call::find(std::size_t position, const std::string& keyword) const {
+const Symbol* TorchCall::find(std::size_t position, const std::string& keyword) const {
   const auto named = keywords.find(keyword);
   const Symbol* found = named == keywords.end() ? nullptr : &named->second;
   if (position < arguments.size()) found = &arguments[position];
   return found != nullptr && found->name == "None" ? nullptr : found;
 }
 
-const Symbol& Call::get(std::size_t position, const std::string& keyword) const {
+const Symbol& TorchCall::get(std::size_t position, const std::string& keyword) const {
   const Symbol* found = find(position, keyword);
   if (found == nullptr) fail(ErrorKind::kUnsupported, "it calls {} without {}", function, keyword);
   return *found;
@@ -205,7 +205,7 @@ void TorchOps::require_last_axis(const Symbol& axis) const {
           "it reduces along an axis other than the last");
 }
 
-Symbol TorchOps::reduction_call(const Call& call) {
+Symbol TorchOps::reduction_call(const TorchCall& call) {
   const Symbol& operand = call.get(0, "input");
   require_last_axis(call.get(1, "dim"));
   require(is_true(call.find(call.function == "var" ? 3 : 2, "keepdim")), "it reduces without keepdim");
@@ -222,7 +222,7 @@ Symbol TorchOps::reduction_call(const Call& call) {
   return call.function == "amax" ? largest : Symbol::of_tuple({largest, Symbol::of_name("the indices of a maximum")});
 }
 
-Symbol TorchOps::normalise(const Call& call, bool centred) {
+Symbol TorchOps::normalise(const TorchCall& call, bool centred) {
   require(call.get(1, "normalized_shape").items.size() == 1, "it normalises over more than the last axis");
   Symbol value = call.get(0, "input");
   if (centred) value = binary("-", value, reduce(Node::Kind::kMean, value));
@@ -236,7 +236,7 @@ Symbol TorchOps::normalise(const Call& call, bool centred) {
   return value;
 }
 
-Symbol TorchOps::composite_call(const Call& call) {
+Symbol TorchOps::composite_call(const TorchCall& call) {
   const std::string& function = call.function;
   const Symbol& first = call.get(0, "input");
   if (among(function, {"layer_norm", "rms_norm"})) return normalise(call, function == "layer_norm");
@@ -258,7 +258,7 @@ Symbol TorchOps::composite_call(const Call& call) {
   return bias != nullptr ? binary("+", result, *bias) : result;
 }
 
-Symbol TorchOps::call(const Call& call) {
+Symbol TorchOps::call(const TorchCall& call) {
   static const std::map<std::string, std::string> operators = {
       {"add", "+"}, {"sub", "-"}, {"mul", "*"}, {"div", "/"}, {"pow", "**"}, {"matmul", "@"}, {"mm", "@"}};
   const std::string& function = call.function;

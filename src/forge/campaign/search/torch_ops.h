@@ -26,7 +26,7 @@ struct Symbol {
   static Symbol of(Kind kind, int index);
 };
 
-struct Call {
+struct TorchCall {
   std::string function;           // without its module
   std::vector<Symbol> arguments;  // a method's object comes first
   std::map<std::string, Symbol> keywords;
@@ -43,7 +43,7 @@ class TorchOps {
 
   Symbol binary(const std::string& operation, const Symbol& left, const Symbol& right);
   Symbol attribute(const Symbol& object, const std::string& name);
-  Symbol call(const Call& call);
+  Symbol call(const TorchCall& call);
   Formula finish(const Symbol& returned);
 
  private:
@@ -56,9 +56,9 @@ class TorchOps {
   Symbol power(const Symbol& base, const Symbol& exponent);
   Symbol reduce(Node::Kind kind, const Symbol& operand);
   Symbol product(const Symbol& left, const Symbol& right);
-  Symbol reduction_call(const Call& call);
-  Symbol normalise(const Call& call, bool centred);
-  Symbol composite_call(const Call& call);
+  Symbol reduction_call(const TorchCall& call);
+  Symbol normalise(const TorchCall& call, bool centred);
+  Symbol composite_call(const TorchCall& call);
   void require_last_axis(const Symbol& axis) const;
 
   const Definition& definition_;

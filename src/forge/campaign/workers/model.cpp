@@ -78,7 +78,7 @@ class ModelWorker : public Worker {
     Conversation conversation(turn);
     std::size_t max_bytes = (team_.endpoint.context_tokens - team_.endpoint.max_tokens) * kBytesPerToken;
     for (int round = 0; round < team_.attempts_per_turn && turn.run.ledger().run().exhausted().empty(); ++round) {
-      const std::optional<Reply> reply = ask(turn, conversation, max_bytes);
+      const std::optional<ModelReply> reply = ask(turn, conversation, max_bytes);
       if (!reply) return "the protocol and the problem do not fit the model's context";
       const std::optional<std::string> feedback = feedback_for(turn, *reply);
       if (!feedback) break;
@@ -89,13 +89,13 @@ class ModelWorker : public Worker {
 
  private:
   // Nothing if even the shortest prompt overflows.
-  std::optional<Reply> ask(const Turn& turn, const Conversation& conversation, std::size_t& max_bytes) {
+  std::optional<ModelReply> ask(const Turn& turn, const Conversation& conversation, std::size_t& max_bytes) {
     const auto spend = [&](std::int64_t tokens) { turn.run.ledger().add_tokens(turn.worker.name, tokens); };
     for (std::size_t refused = kNoLimit;;) {
       const Prompt prompt = conversation.prompt(max_bytes);
       if (size_of(prompt) >= refused) return std::nullopt;
-      Reply reply = client_.complete(prompt, spend, turn.stop);
-      if (reply.ending != Reply::Ending::kOverflow) {
+      ModelReply reply = client_.complete(prompt, spend, turn.stop);
+      if (reply.ending != ModelReply::Ending::kOverflow) {
         record(turn, prompt, reply);
         return reply;
       }
@@ -104,7 +104,7 @@ class ModelWorker : public Worker {
     }
   }
 
-  void record(const Turn& turn, const Prompt& prompt, const Reply& reply) {
+  void record(const Turn& turn, const Prompt& prompt, const ModelReply& reply) {
     if (logged_turn_ != turn.worker.decision) log_.clear();
     logged_turn_ = turn.worker.decision;
     log_ += turn.run.secrets().redact(
@@ -113,8 +113,8 @@ class ModelWorker : public Worker {
   }
 
   // Nothing if the turn is over.
-  static std::optional<std::string> feedback_for(const Turn& turn, const Reply& reply) {
-    if (reply.ending == Reply::Ending::kTruncated) return std::string(kCutOff);
+  static std::optional<std::string> feedback_for(const Turn& turn, const ModelReply& reply) {
+    if (reply.ending == ModelReply::Ending::kTruncated) return std::string(kCutOff);
     try {
       std::optional<Proposal> proposal =
           extract_proposal(reply.text, turn.problem().definition, turn.run.target().device);
