@@ -13,6 +13,8 @@ sanitize-gpu: configure ## Run compute-sanitizer's four tools on every kernel an
 	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
 	tests/conformance/sanitize.sh $(BUILD)/conformance_test
 
-check-sass: configure ## Check the compiled kernels for PTX, and for memory accesses before their wait
+# Some toolkits come without cuobjdump, so the linters' environment has one.
+check-sass: configure lint-deps ## Check the compiled kernels for PTX, illegal copies, and accesses before their wait
 	cmake --build $(BUILD) --parallel $(JOBS) --target wd_cuda
-	tests/conformance/check_sass.sh $(BUILD)/src/cuda/libwd_cuda.a
+	PATH="$$PATH:$$(echo $(DEPS)/lint/lib/python3.*/site-packages/nvidia/cu13/bin | cut -d" " -f1)" \
+	  tests/conformance/check_sass.sh $(BUILD)/src/cuda/libwd_cuda.a

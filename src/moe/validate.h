@@ -29,6 +29,6 @@ Block checked_block_shape(const wd_block* block);
 Block checked_block(const wd_block* block);
 
 void check_batch_shape(int64_t tokens, int32_t top_k);
-Batch checked_batch(const wd_batch* batch, const Block& block);
+Batch checked_batch(const wd_batch* pointer, const Block& block);
 
 }  // namespace wd

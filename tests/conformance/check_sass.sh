@@ -11,13 +11,15 @@ command -v cuobjdump >/dev/null || {
   exit 1
 }
 
-# tile_down reads ids and weights early by design: it always follows a kernel of ours that has already waited.
+# The down kernels read ids and weights early by design: they always follow a kernel of ours that has already waited.
+# ptxas 13.0 can give a copy with a cache policy a uniform offset too; it then reads "desc[UR1]", and is illegal.
 cuobjdump --dump-ptx --dump-sass "$archive" | awk '
   /\.entry / { name = $0; sub(/.*\.entry /, "", name); sub(/\(.*/, "", name); portable[name] = 1 }
   /Function :/ { kernel = $3; native[kernel] = 1 }
   / ACQBULK/ { waits[kernel] = 1 }
   / LDG[.A-Z0-9]*\.CONSTANT/ { fault[kernel] = "has a non-coherent load" }
-  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /tile_down/ { fault[kernel] = "loads before its wait" }
+  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct)_down/ { fault[kernel] = "loads before its wait" }
+  / LDGSTS.*desc\[UR[0-9]*[13579]\]/ { fault[kernel] = "has an illegal copy" }
   / (STG|ST|ATOMG|RED|REDG)[. ]/ && !(kernel in waits) { fault[kernel] = "stores before its wait" }
   function report(which, what) { print which ": " what; failed = 1 }
   END {
@@ -25,6 +27,6 @@ cuobjdump --dump-ptx --dump-sass "$archive" | awk '
     for (kernel in portable) if (!(kernel in native)) report(kernel, "has no machine code")
     for (kernel in waits) { ++checked; if (kernel in fault) report(kernel, fault[kernel]) }
     if (!checked) report("the archive", "has no kernel that waits")
-    if (!failed) print checked " kernels wait before they touch memory"
+    if (!failed) print checked " kernels are legal, and wait before they touch memory"
     exit failed
   }'
