@@ -31,8 +31,10 @@ class CudaBackend final : public Backend {
       fail(ErrorKind::kUnsupported, "the tile kernels need more than this GPU's {} bytes of shared memory a block",
            launcher_.gpu().shared_bytes_per_block);
     }
-    launch_tile_gate_up(launcher_, step, plan->gate_up);
-    launch_tile_down(launcher_, step, plan->down);
+    ExpertsStep tiled = step;
+    if (!step.experts.activation.gated()) tiled.experts.gate = step.experts.up;
+    std::visit([&](const auto& kernel) { launch_gate_up(launcher_, tiled, kernel); }, plan->gate_up);
+    std::visit([&](const auto& kernel) { launch_down(launcher_, tiled, kernel); }, plan->down);
   }
 
  private:

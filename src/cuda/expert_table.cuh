@@ -9,10 +9,11 @@ namespace wd::cuda {
 
 // An expert with some of the pairs that chose it, in one register. A popular expert has several, side by side.
 struct Group {
+  static constexpr uint32_t kSpareBit = 1U << 16;
   uint32_t bits;
 
-  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 16 | expert << 6 | size)}; }
-  __device__ int index() const { return bits >> 16; }
+  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 17 | expert << 6 | size)}; }
+  __device__ int index() const { return bits >> 17; }
   __device__ int expert() const { return bits >> 6 & 1023; }
   __device__ int size() const { return bits & 63; }
 };
@@ -31,22 +32,30 @@ class ExpertTable {
     __syncthreads();
   }
 
-  // Returns the number of groups.
-  __device__ __forceinline__ int build() const {
-    if (threadIdx.x == 0) *work_counter() = plan_.warps;
+  // One thread calls counted(groups) before the last barrier.
+  template <class Callback>
+  __device__ __forceinline__ void build(const Callback& counted) const {
+    int groups = 0;
     if (!fits_one_warp()) {
       count_pairs();
       __syncthreads();
       number_groups();
       __syncthreads();
-      place_pairs();
+      groups = place_pairs();
     } else if (threadIdx.x < kWarpSize) {
-      build_in_one_warp();
+      groups = build_in_one_warp();
+    }
+    if (threadIdx.x == kWarpSize - 1) {
+      *work_counter() = plan_.warps;
+      *at<int>(SharedLayout::kGroupCount) = groups;
+      *at<SmallDivisor>(SharedLayout::kGroupDivisor) = SmallDivisor(groups);
+      counted(groups);
     }
     __syncthreads();
-    return *at<int>(SharedLayout::kGroupCount);
   }
 
+  __device__ int groups() const { return *at<int>(SharedLayout::kGroupCount); }
+  __device__ SmallDivisor by_groups() const { return *at<SmallDivisor>(SharedLayout::kGroupDivisor); }
   __device__ Group group(int index) const { return at<Group>(SharedLayout::kGroups)[index]; }
   __device__ uint16_t& member(int group, int index) const {
     return at<uint16_t>(plan_.shared.members)[(group << plan_.group_log2) + index];
@@ -90,16 +99,15 @@ class ExpertTable {
       at<Group>(SharedLayout::kGroups)[group] = Group::of(group, expert, min(total - rank, group_pairs()));
   }
 
-  __device__ __forceinline__ void build_in_one_warp() const {
+  __device__ __forceinline__ int build_in_one_warp() const {
     const int pair = threadIdx.x;
     const int expert = fetch_expert(pair);
     const uint32_t up_to_me = (2U << pair) - 1;
     const uint32_t peers = __match_any_sync(kAllLanes, expert);
     const int rank = __popc(peers & up_to_me) - 1;
     const uint32_t leaders = __ballot_sync(kAllLanes, expert >= 0 && (rank & (group_pairs() - 1)) == 0);
-    if (pair == 0) *at<int>(SharedLayout::kGroupCount) = __popc(leaders);
-    if (expert < 0) return;
-    place(pair, expert, __popc(leaders << __clz(leaders & peers & up_to_me)) - 1, rank, __popc(peers));
+    if (expert >= 0) place(pair, expert, __popc(leaders << __clz(leaders & peers & up_to_me)) - 1, rank, __popc(peers));
+    return __popc(leaders);
   }
 
   // For each 32 pairs, how many chose each expert.
@@ -135,11 +143,11 @@ class ExpertTable {
     }
   }
 
-  __device__ __forceinline__ void place_pairs() const {
+  // Returns the number of groups in each warp's last lane.
+  __device__ __forceinline__ int place_pairs() const {
     const bool has_run = lane_index() * kWarpSize < step_.experts.count;
     const int run_total = has_run ? at<int>(plan_.shared.run_totals)[lane_index()] : 0;
     const int through = warp_running_sum(run_total);
-    if (threadIdx.x == kWarpSize - 1) *at<int>(SharedLayout::kGroupCount) = through;
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < round_up(step_.pairs(), kWarpSize); pair += blockDim.x) {
       const int expert = pair < step_.pairs() ? pair_experts()[pair] : -1;
@@ -149,6 +157,7 @@ class ExpertTable {
       const int rank = count(pair, expert) + at<uint16_t>(plan_.shared.pair_ranks)[pair];
       place(pair, expert, run_first + groups.first + (rank >> plan_.group_log2), rank, groups.pairs);
     }
+    return through;
   }
 
   uint8_t* shared_;

@@ -22,16 +22,20 @@ struct PreparedKernel {
   bool can_wait;  // false for the portable code, even when it runs on a newer card
 };
 
-PreparedKernel prepare(const void* kernel, int device, const GpuFacts& gpu) {
+PreparedKernel prepare(const void* kernel, const Grid& grid, int device, const GpuFacts& gpu) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const int most = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "preparing a kernel");
+  if (grid.takes_all_shared_memory) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "preparing a kernel");
+  }
   return {kernel, device, attributes.ptxVersion >= 90};
 }
 
 // Preparing twice is harmless, so a fixed table will do, and a call allocates nothing.
-PreparedKernel prepared(const void* kernel, int device, const GpuFacts& gpu) {
+PreparedKernel prepared(const void* kernel, const Grid& grid, int device, const GpuFacts& gpu) {
   static std::mutex mutex;
   static std::array<PreparedKernel, 256> table{};
   static size_t added = 0;
@@ -39,7 +43,7 @@ PreparedKernel prepared(const void* kernel, int device, const GpuFacts& gpu) {
   const auto* found = std::ranges::find_if(
       table, [&](const PreparedKernel& entry) { return entry.kernel == kernel && entry.device == device; });
   if (found != table.end()) return *found;
-  return table[added++ % table.size()] = prepare(kernel, device, gpu);
+  return table[added++ % table.size()] = prepare(kernel, grid, device, gpu);
 }
 
 }  // namespace
@@ -55,7 +59,7 @@ Launcher::Launcher(const wd_context& context)
 }
 
 void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
-  const bool overlap = prepared(kernel, device_, gpu_).can_wait && overlap_;
+  const bool overlap = prepared(kernel, grid, device_, gpu_).can_wait && overlap_;
   cudaLaunchAttribute dependent{};
   dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   dependent.val.programmaticStreamSerializationAllowed = 1;

@@ -12,6 +12,8 @@ struct Grid {
   dim3 blocks;
   int warps;
   int shared_bytes = 0;
+  // Blocks of two kernels can share a multiprocessor only if it need not divide its L1 anew. The same for every launch.
+  bool takes_all_shared_memory = false;
 };
 
 // Puts one call's kernels on its stream. Where the code allows, each may start while the one before it drains, so
@@ -41,7 +43,11 @@ void launch_convert(Launcher& launcher, const ConvertStep& step);
 void launch_linear(Launcher& launcher, const LinearStep& step);
 void launch_select(Launcher& launcher, const SelectStep& step);
 void launch_scalar(Launcher& launcher, const ExpertsStep& step);
-void launch_tile_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan);
-void launch_tile_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan);
+
+// Where the activation has no gate, these take a step whose gate matrix is its up matrix.
+void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan);
+void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan);
+void launch_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan);
+void launch_down(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan);
 
 }  // namespace wd::cuda

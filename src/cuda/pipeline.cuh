@@ -2,6 +2,7 @@
 // one stage, the next is on its way. It takes new work ahead of time, so the stream never drains.
 #pragma once
 
+#include "cuda/epilogue.cuh"
 #include "cuda/expert_table.cuh"
 #include "cuda/stage.cuh"
 
@@ -10,20 +11,21 @@ namespace wd::cuda {
 // Columns [column, end) of one group's tile, which add up in one set of slots. An empty run means no more work.
 struct Run {
   Group group;
-  int row;
+  uint32_t packed;  // registers are short
   int column;
   int end;
-  int slots;
-  int fresh = 1;  // the slots hold nothing yet
 
-  __device__ bool exists() const { return group.bits != 0; }
+  static __device__ Run of(Group group, int row, int slots, int column, int end) {
+    return {group, uint32_t(row) << 12 | slots, column, end};
+  }
+  __device__ bool exists() const { return group.size() != 0; }
+  __device__ bool fresh() const { return (group.bits & Group::kSpareBit) == 0; }  // the slots hold nothing yet
+  __device__ int row() const { return packed >> 12; }
+  __device__ int slots() const { return packed & 4095; }
 };
 
-// A slot is (row q, row q + 8) for each q.
-using Slot = float2[8];
-
 // The schedule gives:
-//   low(), high()        the matrices of a tile's two halves
+//   low(), high()        the matrices of a tile's two halves; kOneMatrix as for StageSource
 //   run_at(position)     the block's queue
 //   tile_of(run)
 //   starting(run)        a chance to prefetch; called once with the empty run, too
@@ -47,23 +49,48 @@ class Pipeline {
     copy_next(buffer_);
     current_ = next_;
     load_scales();
+  }
+
+  // Loads return in order, so the first inputs are asked for before more weights.
+  __device__ __forceinline__ void start() {
+    load_inputs(0);
     advance();
     copy_next(buffer_ ^ kStageBytes);
   }
 
-  __device__ __forceinline__ void start() { load_inputs(0); }
-
   __device__ const Run& current() const { return current_; }
 
-  __device__ __forceinline__ void finish_run() {
-    do {
+  __device__ __forceinline__ Run finish_run() {
+    for (;;) {
+      const Run run = current_;
       step();
-    } while (current_.fresh == 0);
+      if (current_.fresh()) return run;
+    }
   }
 
  private:
   using Shape = StageShape<Codec>;
   static constexpr int kStageBytes = 2 * Shape::kHalfBytes;
+
+  // Where widening is most of the work, it is done once for 16 pairs.
+  __device__ bool doubles_up(int first) const {
+    return std::is_same_v<typename Codec::Element, E2m1Element> && current_.group.size() - first > kMmaPairs;
+  }
+
+  // Returns how many pairs it served.
+  template <int QuadPairs>
+  __device__ __forceinline__ int multiply(const StageScales<Codec>& scales, int first) {
+    const uint32_t place = rings_ + buffer_ + reading_place_;
+    float sums[QuadPairs][4] = {};
+    multiply_steps<Codec, 0>(sums, place, scales, inputs_);
+    if constexpr (QuadPairs == 2) {
+      load_two_pairs(first, current_.column + Shape::kColumns / 2);
+      multiply_steps<Codec, Shape::kSteps / 2>(sums, place, scales, inputs_);
+    }
+#pragma unroll
+    for (int i = 0; i < QuadPairs; ++i) deposit(sums[i], first + i * kMmaPairs);
+    return QuadPairs * kMmaPairs;
+  }
 
   __device__ __forceinline__ void step() {
     wait_for_copies<kRingStages - 1>();
@@ -71,10 +98,7 @@ class Pipeline {
     const StageScales<Codec> scales(stored_, scale_dtype_of<Codec>(schedule_.low()));
 #pragma unroll 1
     for (int first = 0;;) {
-      float sums[4];
-      multiply_stage<Codec>(sums, rings_ + buffer_ + reading_place_, scales, inputs_);
-      deposit(sums, first);
-      first += kMmaPairs;
+      first += doubles_up(first) ? multiply<2>(scales, first) : multiply<1>(scales, first);
       if (first >= current_.group.size()) break;
       load_inputs(first);
     }
@@ -95,14 +119,15 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void advance() {
-    next_.fresh = 0;
+    next_.group.bits |= Group::kSpareBit;
     next_.column += Shape::kColumns;
     if (next_.column == next_.end) begin(table_.take_position());
   }
 
   __device__ __forceinline__ void copy_next(uint32_t buffer) {
     if (next_.exists()) {
-      source_.prefetch_scales(next_.column);
+      // Wide blocks share a line among many stages, and prefetches of one line queue up.
+      if (Shape::kSpan < 128 || next_.fresh()) source_.prefetch_scales(next_.column);
       source_.copy(rings_ + buffer, next_.column, plan_.wide);
     }
     commit_copies();
@@ -117,12 +142,21 @@ class Pipeline {
     return schedule_.inputs(table_.member(current_.group.index(), index)) + inputs_.lane_column();
   }
 
-  // The first 8 pairs' rows are looked up once for a run.
   __device__ __forceinline__ void load_inputs(int first) {
+    if (doubles_up(first)) return load_two_pairs(first, current_.column);
     const int index = first + lane_index() / 4;
     if (index < current_.group.size()) {
-      if (first == 0 && current_.fresh != 0) input_row_ = input_row(index);
-      inputs_.load(first == 0 ? input_row_ : input_row(index), current_.column, schedule_.low().columns);
+      inputs_.template load<1>(0, input_row(index), current_.column, schedule_.low().columns);
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void load_two_pairs(int first, int column) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int index = first + i * kMmaPairs + lane_index() / 4;
+      if (i == 0 || index < current_.group.size())
+        inputs_.template load<2>(i, input_row(index), column, schedule_.low().columns);
     }
     __syncwarp();
   }
@@ -133,7 +167,7 @@ class Pipeline {
       const int index = first + lane_index() % 4 * 2 + i;
       if (index >= current_.group.size()) continue;
       float2& slot = schedule_.slot(current_, index)[lane_index() / 4];
-      const float2 before = current_.fresh != 0 ? float2{} : slot;
+      const float2 before = current_.fresh() ? float2{} : slot;
       slot = {before.x + sums[i], before.y + sums[2 + i]};
     }
   }
@@ -141,21 +175,14 @@ class Pipeline {
   const Schedule& schedule_;
   const StreamPlan& plan_;
   const ExpertTable& table_;
-  StageSource<Codec> source_;
+  StageSource<Codec, Schedule::kOneMatrix> source_;
   uint32_t rings_;
   uint32_t buffer_;  // from the start of the rings
   uint32_t reading_place_;
-  const uint16_t* input_row_ = nullptr;
   Run current_;
   Run next_;
   StoredScales<Codec> stored_{};
   StageInputs<Codec> inputs_;
 };
-
-// Brings in what the end of a run will read.
-__device__ __forceinline__ void prefetch_extras(const Matrix& matrix, int expert, int row) {
-  if (matrix.bias.data != nullptr) prefetch_line(matrix.bias.at(expert, row));
-  if (matrix.global_scales.data != nullptr) prefetch_line(matrix.global_scales.at(expert, 0));
-}
 
 }  // namespace wd::cuda

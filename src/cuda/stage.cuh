@@ -66,7 +66,8 @@ class StageScales {
   uint32_t operands_[Shape::kLaneSpans];
 };
 
-// One pair's inputs for a stage, held by a quad. A quad without a pair keeps old values, which reach no stored sum.
+// A quad's inputs: one pair's for a whole stage, or two pairs' for half of it. A quad without a pair keeps old values,
+// which reach no stored sum.
 template <class Codec>
 struct StageInputs {
   using Shape = StageShape<Codec>;
@@ -75,18 +76,19 @@ struct StageInputs {
   static __device__ int lane_column() { return lane_index() % 4 * 8; }
 
   // `row` points at lane_column() of the pair's inputs.
-  __device__ __forceinline__ void load(const uint16_t* row, int column, int columns) {
+  template <int Pairs>
+  __device__ __forceinline__ void load(int pair, const uint16_t* row, int column, int columns) {
+    constexpr int kSteps = Shape::kSteps / Pairs;
     const uint16_t* from = offset_by(row, column, sizeof *row);
-    if (column >= 0 && column + Shape::kColumns <= columns) {
+    if (column >= 0 && column + kSteps * kStepColumns <= columns) {
 #pragma unroll
-      for (int step = 0; step < Shape::kSteps; ++step) octets[step] = load_vector(from + step * kStepColumns);
+      for (int step = 0; step < kSteps; ++step) octets[pair * kSteps + step] = load_vector(from + step * kStepColumns);
       return;
     }
-    const int mine = column + lane_column();
 #pragma unroll
-    for (int step = 0; step < Shape::kSteps; ++step) {
-      octets[step] =
-          load_vector_or_zeros(from + step * kStepColumns, uint32_t(mine + step * kStepColumns) < uint32_t(columns));
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t mine = column + lane_column() + step * kStepColumns;
+      octets[pair * kSteps + step] = load_vector_or_zeros(from + step * kStepColumns, mine < uint32_t(columns));
     }
   }
 };
@@ -118,19 +120,19 @@ __device__ __forceinline__ void load_two_steps(uint32_t (&words)[2][2][Words], u
   }
 }
 
-// `first` is the stage's address plus reading_place().
-// Leaves the mma's layout in `sums`: (row q, pair 2t), (row q, pair 2t + 1), then the same for row q + 8.
-template <class Codec>
-__device__ __forceinline__ void multiply_stage(float (&sums)[4], uint32_t first, const StageScales<Codec>& scales,
-                                               const StageInputs<Codec>& inputs) {
+// Adds the steps that the inputs cover to each pair's sums, which have the mma's layout: (row q, column 2t), (row q,
+// column 2t + 1), then the same for row q + 8. `first` is the stage's address plus reading_place().
+template <class Codec, int FirstStep, int Pairs>
+__device__ __forceinline__ void multiply_steps(float (&sums)[Pairs][4], uint32_t first,
+                                               const StageScales<Codec>& scales, const StageInputs<Codec>& inputs) {
   using Shape = StageShape<Codec>;
   using Element = typename Codec::Element;
+  constexpr int kSteps = Shape::kSteps / Pairs;
   NanWatch<Element> watches[2];
   uint32_t words[2][2][Widen<Element>::kWords];
-  float span_sums[4] = {};
-  for (float& sum : sums) sum = 0;
+  float span_sums[Pairs][4] = {};
 #pragma unroll
-  for (int step = 0; step < Shape::kSteps; ++step) {
+  for (int step = FirstStep; step < FirstStep + kSteps; ++step) {
     if (step % 2 == 0) load_two_steps<Codec>(words, first, step);
     const uint32_t operands = scales.operands(step);
     Bf16Pairs weights[2];
@@ -138,24 +140,28 @@ __device__ __forceinline__ void multiply_stage(float (&sums)[4], uint32_t first,
     for (int half = 0; half < 2; ++half) {
       weights[half] = Widen<Element>::octet(words[step % 2][half], doubled_half(operands, half));
       watches[half].look_at(words[step % 2][half]);
-      if (step == Shape::kSteps - 1) watches[half].spoil(weights[half]);
+      if (step == FirstStep + kSteps - 1) watches[half].spoil(weights[half]);
     }
-    const uint4& octet = inputs.octets[step];
-    const Bf16Pairs x = in_widened_order<Element>({{octet.x, octet.y, octet.z, octet.w}});
-    float (&into)[4] = Shape::kScalesSums ? span_sums : sums;
-    mma(into, weights[0].pair[0], weights[1].pair[0], weights[0].pair[1], weights[1].pair[1], x.pair[0], x.pair[1]);
-    mma(into, weights[0].pair[2], weights[1].pair[2], weights[0].pair[3], weights[1].pair[3], x.pair[2], x.pair[3]);
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) {
+      const uint4& octet = inputs.octets[pair * kSteps + step - FirstStep];
+      const Bf16Pairs x = in_widened_order<Element>({{octet.x, octet.y, octet.z, octet.w}});
+      float (&into)[4] = Shape::kScalesSums ? span_sums[pair] : sums[pair];
+      mma(into, weights[0].pair[0], weights[1].pair[0], weights[0].pair[1], weights[1].pair[1], x.pair[0], x.pair[1]);
+      mma(into, weights[0].pair[2], weights[1].pair[2], weights[0].pair[3], weights[1].pair[3], x.pair[2], x.pair[3]);
+    }
     if (Shape::kScalesSums && (step + 1) * kStepColumns % Shape::kSpan == 0) {
       const float factors[2] = {scales.factor(0, step), scales.factor(1, step)};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[i] = fmaf(span_sums[i], factors[i / 2], sums[i]);
-        span_sums[i] = 0;
+      for (int i = 0; i < 4 * Pairs; ++i) {
+        sums[i / 4][i % 4] = fmaf(span_sums[i / 4][i % 4], factors[i % 4 / 2], sums[i / 4][i % 4]);
+        span_sums[i / 4][i % 4] = 0;
       }
     }
   }
-  if constexpr (Shape::kScalesOperand) {
-    for (float& sum : sums) sum = __fmul_rn(sum, Widen<Element>::kShrink);
+  if constexpr (Shape::kScalesOperand && FirstStep + kSteps == Shape::kSteps) {
+#pragma unroll
+    for (int i = 0; i < 4 * Pairs; ++i) sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], Widen<Element>::kShrink);
   }
 }
 

@@ -47,15 +47,14 @@ struct Tile {
 };
 
 // One lane's share of a tile. Aiming is done once for a run of stages, so that each stage costs only a few additions.
-template <class Codec>
+// OneMatrix says that a tile is 16 neighbouring rows of one matrix, which takes fewer registers.
+template <class Codec, bool OneMatrix>
 class StageSource {
  public:
   using Shape = StageShape<Codec>;
 
   __device__ StageSource(const Matrix& low, const Matrix& high)
-      : matrices_{&low, &high},
-        place_(kept(Shape::place(copy_row(), copy_byte()))),
-        scale_column_(lane_index() % 4 * Shape::kSpan + low.column_offset) {}
+      : matrices_{&low, &high}, place_(Shape::place(copy_row(), copy_byte())) {}
 
   __device__ __forceinline__ void aim(const Tile& tile) {
     rows_ = tile.rows;
@@ -74,12 +73,17 @@ class StageSource {
   // Each copy covers 128 bytes of 4 rows. What lies outside the matrix becomes zeros.
   __device__ __forceinline__ void copy(uint32_t stage, int column, bool wide) const {
     const int mine = column + copy_byte() * 8 / Shape::kBits;
+    // Stages are aligned, so this is a sum. Written as one, ptxas 13.0 may fold a uniform register into a copy that
+    // also has a cache policy, and that instruction is illegal. `make check-sass` looks for it.
+    const uint32_t first = stage ^ place_;
     const auto each_vector = [&](const auto& copy_vector) {
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 4) {
-        const uint8_t* from = offset_by(weights_[row / 8], mine >> 3, Shape::kBits);
-        if (row % 8 != 0) from = offset_by(from, static_cast<int>(matrices_[row / 8]->weights.row_stride), 4);
-        const uint32_t to = stage + (place_ ^ row * Shape::kStepBytes % 128) + row * Shape::kRowBytes;
+        const int half = OneMatrix ? 0 : row / 8;
+        const uint8_t* from = offset_by(weights_[half], mine >> 3, Shape::kBits);
+        if (row != 8 * half)
+          from = offset_by(from, static_cast<int>(matrices_[half]->weights.row_stride), row - 8 * half);
+        const uint32_t to = (first ^ row * Shape::kStepBytes % 128) + row * Shape::kRowBytes;
 #pragma unroll
         for (int across = 0; across < Shape::kRowBytes; across += 128) {
           copy_vector(to + across, from + across, copy_row() < rows_ - row, mine + across * 8 / Shape::kBits);
@@ -137,7 +141,8 @@ class StageSource {
   __device__ int block_of(int column, int lane_span) const {
     const Matrix& matrix = *matrices_[0];
     const int last = matrix.columns - 1 + matrix.column_offset;
-    return min(column + scale_column_ + 4 * lane_span * Shape::kSpan, last) >> matrix.block_columns_log2;
+    return min(column + matrix.column_offset + (lane_index() % 4 + 4 * lane_span) * Shape::kSpan, last) >>
+           matrix.block_columns_log2;
   }
 
   static __device__ int copy_row() { return lane_index() / 8; }
@@ -155,7 +160,6 @@ class StageSource {
 
   const Matrix* matrices_[2];
   uint32_t place_;
-  int scale_column_;
   const uint8_t* weights_[2];
   const uint8_t* scales_[2];
   const uint8_t* zero_points_[2];

@@ -13,18 +13,6 @@
 namespace wd::cuda {
 namespace {
 
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-// Sums over the lanes that share lane % 4. Each lane ends with one of the four sums: number lane / 8.
-__device__ __forceinline__ float sum_over_eight_lanes(const float (&values)[4]) {
-  const auto trade = [](float low, float high, int distance) {
-    const bool keeps_high = (lane_index() & distance) != 0;
-    return (keeps_high ? high : low) + __shfl_xor_sync(kAllLanes, keeps_high ? low : high, distance);
-  };
-  const float half = trade(trade(values[0], values[2], 16), trade(values[1], values[3], 16), 8);
-  return half + __shfl_xor_sync(kAllLanes, half, 4);
-}
-
 // The last warps do this, while the first builds the table.
 __device__ __forceinline__ void fetch_pair_weights(const ExpertsStep& step, const StreamPlan& plan, uint8_t* shared) {
   float* weights = reinterpret_cast<float*>(shared + plan.shared.pair_weights);
@@ -36,11 +24,11 @@ __device__ __forceinline__ void fetch_pair_weights(const ExpertsStep& step, cons
 
 class DownSchedule {
  public:
+  static constexpr bool kOneMatrix = true;
   const int warp = warp_index();
 
-  __device__ DownSchedule(const ExpertsStep& step, const DownPlan& plan, const ExpertTable& table, int groups,
-                          uint8_t* shared)
-      : step_(step), plan_(plan), table_(table), shared_(shared), groups_(groups), by_groups_(groups) {}
+  __device__ DownSchedule(const ExpertsStep& step, const DownPlan& plan, const ExpertTable& table, uint8_t* shared)
+      : step_(step), plan_(plan), table_(table), shared_(shared) {}
 
   __device__ const Matrix& low() const { return step_.experts.down; }
   __device__ const Matrix& high() const { return step_.experts.down; }
@@ -52,25 +40,24 @@ class DownSchedule {
   __device__ Run run_at(int position) const {
     const int item = plan_.parts.divide(position);
     const int part = plan_.parts.remainder(position);
-    const int tile = by_groups_.divide(item);
-    if (groups_ == 0 || !owns(tile)) return {};
-    return {.group = table_.group(item - tile * groups_),
-            .row = row_of(tile),
-            .column = plan_.stream.column_of(part * plan_.part_stages),
-            .end = plan_.stream.column_of(min((part + 1) * plan_.part_stages, plan_.stream.stages)),
-            .slots = first_slot(tile) + part};
+    const int tile = table_.by_groups().divide(item);
+    if (table_.groups() == 0 || !owns(tile)) return {};
+    const int stage = part * plan_.part_stages;
+    return Run::of(table_.group(item - tile * table_.groups()), row_of(tile), first_slot(tile) + part,
+                   plan_.stream.column_of(stage),
+                   plan_.stream.column_of(min(stage + plan_.part_stages, plan_.stream.stages)));
   }
 
   __device__ Tile tile_of(const Run& run) const {
-    return {run.group.expert(), {run.row, run.row + 8}, rows_from(run.row)};
+    return {run.group.expert(), {run.row(), run.row() + 8}, rows_from(run.row())};
   }
   __device__ const uint16_t* inputs(int pair) const { return step_.neurons.row<uint16_t>(uint32_t(pair)); }
   __device__ Slot& slot(const Run& run, int index) const {
-    return slots()[run.slots + table_.member(run.group.index(), index) * plan_.parts.divisor];
+    return slots()[run.slots() + table_.member(run.group.index(), index) * plan_.parts.divisor];
   }
 
   __device__ void starting(const Run& run) const {
-    if (!plan_.stream.plain && run.exists() && run.column <= 0) prefetch_extras(low(), run.group.expert(), run.row);
+    if (!plan_.stream.plain && run.exists() && run.column <= 0) prefetch_extras(low(), run.group.expert(), run.row());
   }
 
   // A warp takes one token of one tile at a time.
@@ -92,65 +79,32 @@ class DownSchedule {
   }
   __device__ int rows_from(int row) const { return min(plan_.tile_rows, low().rows - row); }
 
-  // A quarter of a slot holds these rows.
-  static __device__ int row_in_quarter(int value) { return lane_index() % 4 * 2 + value / 2 + value % 2 * 8; }
-
-  __device__ __forceinline__ float4 sum_parts(const Slot* parts) const {
-    float4 sum{};
-    float4 segment{};
-#pragma unroll 1
-    for (int part = 0, end = plan_.segment_parts; part < plan_.parts.divisor; ++part) {
-      segment = segment + reinterpret_cast<const float4*>(parts[part])[lane_index() % 4];
-      if (part + 1 != end) continue;
-      sum = sum + segment;
-      segment = {};
-      end += plan_.segment_parts;
-    }
-    return sum + segment;
-  }
-
-  // Quad j takes the token's slots j, j + 8 and so on.
   __device__ __forceinline__ void combine(int tile, int token) const {
-    const int first_row = row_of(tile);
-    float sums[4] = {};
-#pragma unroll 1
-    for (int slot = lane_index() / 4; slot < step_.top_k; slot += 8) {
-      const int pair = token * step_.top_k + slot;
-      const int expert = table_.pair_experts()[pair];
-      if (expert < 0) continue;
-      const float weight = reinterpret_cast<const float*>(shared_ + plan_.stream.shared.pair_weights)[pair];
-      const float4 dots = sum_parts(slots() + first_slot(tile) + pair * plan_.parts.divisor);
-      float values[4] = {dots.x, dots.y, dots.z, dots.w};
-      if (!plan_.stream.plain) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          values[i] = low().finish(expert, min(first_row + row_in_quarter(i), low().rows - 1), values[i], 1);
-      }
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
-    }
-    const float sum = sum_over_eight_lanes(sums);
-    const int row = row_in_quarter(lane_index() / 8);
-    if ((lane_index() & 4) == 0 && row < rows_from(first_row)) step_.store_output(token, first_row + row, sum);
+    const int pair = token * step_.top_k;
+    const TokenSums sums{.experts = table_.pair_experts() + pair,
+                         .weights = reinterpret_cast<const float*>(shared_ + plan_.stream.shared.pair_weights) + pair,
+                         .parts = slots() + first_slot(tile) + pair * plan_.parts.divisor,
+                         .part_count = plan_.parts.divisor,
+                         .segment_parts = plan_.segment_parts};
+    store_outputs(step_, plan_.stream, sums, token, row_of(tile), rows_from(row_of(tile)));
   }
 
   const ExpertsStep& step_;
   const DownPlan& plan_;
   const ExpertTable& table_;
   uint8_t* shared_;  // its slots are [tile of the round][pair][part]
-  int groups_;
-  SmallDivisor by_groups_;
 };
 
 template <class Codec>
 __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
     tile_down(const __grid_constant__ ExpertsStep step, const __grid_constant__ DownPlan plan) {
-  extern __shared__ __align__(128) uint8_t shared[];
+  extern __shared__ __align__(kStageAlignment) uint8_t shared[];
   const ExpertTable table(shared, step, plan.stream);
   table.clear();
   fetch_pair_weights(step, plan.stream, shared);
-  const int groups = table.build();
+  table.build([](int) {});
 
-  const DownSchedule schedule(step, plan, table, groups, shared);
+  const DownSchedule schedule(step, plan, table, shared);
   Pipeline<Codec, DownSchedule> pipeline(schedule, plan.stream, table, shared);
   pipeline.fill();
   wait_for_earlier_kernels();
@@ -159,7 +113,7 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
   for (int tile = 0; schedule.owns(tile); tile += plan.round_tiles.divisor) {
     if (tile > 0) __syncthreads();
     const int end_row = schedule.row_of(tile + plan.round_tiles.divisor);
-    while (pipeline.current().exists() && pipeline.current().row < end_row) pipeline.finish_run();
+    while (pipeline.current().exists() && pipeline.current().row() < end_row) pipeline.finish_run();
     __syncthreads();
     schedule.combine_round(tile);
   }
@@ -167,7 +121,7 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
 
 }  // namespace
 
-void launch_tile_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan) {
+void launch_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan) {
   with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(tile_down<Codec>, {dim3(plan.stream.blocks), plan.stream.warps, plan.stream.shared.bytes}, step,
                     plan);

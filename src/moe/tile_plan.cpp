@@ -12,6 +12,8 @@ constexpr int kSpreadSlots = 768;
 constexpr int kDownSlots = 768;
 constexpr int kSegmentsPerToken = 8;
 constexpr int kPrefetchMebibytes = 8;
+constexpr int kDirectPrefetchMebibytes = 13;
+constexpr int kMostGridRows = 65535;
 constexpr int kMostBlockItems = 1 << 19;  // what the kernel's quick division allows
 
 bool is_plain(const Matrix& matrix) { return matrix.bias.data == nullptr && matrix.global_scales.data == nullptr; }
@@ -24,10 +26,15 @@ struct Planner {
   const FormatInfo& format = format_info(experts.format);
   int ring_bytes = kRingStages * stage_bytes(format.bits);
 
-  // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
-  int group_pairs = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(tuning.group_pairs.value_or(
-      std::min(step.tokens, std::clamp(3 * step.pairs() / experts.count, 8, kMaxGroupPairs))))));
+  int group_pairs = choose_group_pairs();
   int most_groups = std::min(step.pairs(), experts.count + step.pairs() / group_pairs);
+
+  // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
+  [[nodiscard]] int choose_group_pairs() const {
+    const bool widening_dominates = format.bits == 4 && step.tokens >= 32 && experts.count <= 256;
+    const int wanted = std::clamp(2 * step.pairs() / experts.count, widening_dominates ? 16 : 8, kMaxGroupPairs);
+    return static_cast<int>(std::bit_ceil<uint32_t>(tuning.group_pairs.value_or(std::min(step.tokens, wanted))));
+  }
 
   [[nodiscard]] SharedLayout lay_out(int warps, int slots) const {
     SharedLayout shared{};
@@ -39,7 +46,7 @@ struct Planner {
     shared.members = take(2 * most_groups * group_pairs);
     shared.pair_experts = take(2 * step.pairs());
     shared.pair_weights = take(4 * step.pairs());
-    shared.rings = take(warps * ring_bytes, 128);
+    shared.rings = take(warps * ring_bytes, kStageAlignment);
     shared.slots = take(slots * kSlotBytes);
     shared.bytes = end;
     end = shared.rings;
@@ -51,15 +58,22 @@ struct Planner {
     return shared;
   }
 
-  [[nodiscard]] StreamPlan stream_of(const Matrix& matrix) const {
+  [[nodiscard]] StageGrid grid_of(const Matrix& low, const Matrix& high) const {
+    StageGrid grid{};
+    grid.lead = format.span == 0 ? 0 : low.column_offset % format.span;
+    grid.stage_width = stage_columns(format.bits);
+    grid.stages = ceil_div(low.columns + grid.lead, grid.stage_width);
+    grid.wide =
+        rows_are_wide(low, format.bits) && rows_are_wide(high, format.bits) && grid.lead * format.bits % 128 == 0;
+    grid.plain = is_plain(low) && is_plain(high) && !experts.weight_on_input;
+    grid.top_k = FastDivisor::of(step.top_k);
+    return grid;
+  }
+
+  [[nodiscard]] StreamPlan stream_of(const Matrix& low, const Matrix& high) const {
     StreamPlan stream{};
-    stream.lead = format.span == 0 ? 0 : matrix.column_offset % format.span;
-    stream.stage_width = stage_columns(format.bits);
-    stream.stages = ceil_div(matrix.columns + stream.lead, stream.stage_width);
+    static_cast<StageGrid&>(stream) = grid_of(low, high);
     stream.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
-    stream.wide = rows_are_wide(matrix, format.bits) && stream.lead * format.bits % 128 == 0;
-    stream.plain = is_plain(matrix) && !experts.weight_on_input;
-    stream.top_k = FastDivisor::of(step.top_k);
     return stream;
   }
 
@@ -71,25 +85,29 @@ struct Planner {
     return std::max(0, room - stream.warps * warp_bytes) / kSlotBytes;
   }
 
-  void add_prefetch(GateUpPlan& plan) const {
+  // One expert's down weights, or 0 unless they are one run of bytes that can be prefetched.
+  [[nodiscard]] int64_t dense_down_bytes() const {
     const Matrix& down = experts.down;
     const int64_t row_bytes = int64_t{down.columns} * format.bits / 8;
-    const bool dense = rows_are_wide(down, format.bits) && down.weights.row_stride == row_bytes;
-    const int64_t total = int64_t{tuning.prefetch.value_or(kPrefetchMebibytes)} << 20;
+    return rows_are_wide(down, format.bits) && down.weights.row_stride == row_bytes ? row_bytes * down.rows : 0;
+  }
+
+  void add_prefetch(GateUpPlan& plan) const {
+    const int64_t total = dense_down_bytes() == 0 ? 0 : int64_t{tuning.prefetch.value_or(kPrefetchMebibytes)} << 20;
     const auto each = round_up<int64_t>(total / (int64_t{plan.stream.blocks} * plan.stream.warps), 1024);
-    plan.prefetch_bytes = dense ? static_cast<int>(each) : 0;
-    const int64_t count = dense && each > 0 ? ceil_div(row_bytes * down.rows, each) : 1;
+    plan.prefetch_bytes = static_cast<int>(each);
+    const int64_t count = each > 0 ? ceil_div(dense_down_bytes(), each) : 1;
     plan.prefetches_per_expert = FastDivisor::of(static_cast<int>(std::min<int64_t>(count, 1 << 30)));
   }
 
   [[nodiscard]] GateUpPlan gate_up() const {
     GateUpPlan plan{};
-    StreamPlan& stream = plan.stream = stream_of(experts.up);
     const bool gated = experts.activation.gated();
-    stream.wide = stream.wide && (!gated || rows_are_wide(experts.gate, format.bits));
-    stream.plain = stream.plain && is_plain(experts.gate);
+    StreamPlan& stream = plan.stream = stream_of(gated ? experts.gate : experts.up, experts.up);
     plan.tile_neurons = gated ? kTileRows / 2 : kTileRows;
     plan.tiles = ceil_div(experts.intermediate, plan.tile_neurons);
+    const int bundle_log2 = tuning.bundle_log2.value_or(step.pairs() > 4 * experts.count ? 2 : 0);
+    plan.bundle_log2 = std::min(bundle_log2, std::countr_zero(static_cast<uint32_t>(plan.tiles)));
     plan.stages = FastDivisor::of(stream.stages);
     const int most_items = most_groups * plan.tiles;
     stream.blocks = std::max(std::min(most_items, gpu.multiprocessors), ceil_div(most_items, kMostBlockItems));
@@ -105,7 +123,7 @@ struct Planner {
 
   [[nodiscard]] DownPlan down() const {
     DownPlan plan{};
-    StreamPlan& stream = plan.stream = stream_of(experts.down);
+    StreamPlan& stream = plan.stream = stream_of(experts.down, experts.down);
     // Tiles are made shorter where that gives every multiprocessor the same number of bytes.
     const int waves = ceil_div(experts.hidden, kTileRows * gpu.multiprocessors);
     plan.tile_rows = tuning.down_rows.value_or(std::max(8, ceil_div(experts.hidden, waves * gpu.multiprocessors)));
@@ -128,6 +146,44 @@ struct Planner {
     stream.shared = lay_out(stream.warps, plan.round_tiles.divisor * tile_slots);
     return plan;
   }
+
+  // A block holds `matrices` tiles. Nothing keeps memory busy between blocks, so they must all start at once, or at
+  // least run several to a multiprocessor.
+  [[nodiscard]] std::optional<DirectPlan> direct(const StageGrid& grid, int matrices, int tiles, int blocks,
+                                                 std::optional<int> forced) const {
+    DirectPlan plan{};
+    plan.grid = grid;
+    plan.tiles = tiles;
+    plan.warps = matrices * ceil_div(grid.stages, kDirectStages);
+    if (plan.warps > kMaxDirectWarps || tiles > kMostGridRows) return std::nullopt;
+    plan.buffers = round_up(DirectPlan::kSlots + matrices * grid.stages * kSlotBytes, kStageAlignment);
+    plan.shared_bytes = plan.buffers + matrices * grid.stages * stage_bytes(format.bits);
+    const int side_by_side = std::min(gpu.shared_bytes_per_block / plan.shared_bytes, kMaxDirectWarps / plan.warps);
+    const bool pays = step.tokens == 1 && (side_by_side >= 3 || blocks <= side_by_side * gpu.multiprocessors);
+    if (side_by_side == 0 || forced.value_or(pays ? 1 : 0) == 0) return std::nullopt;
+    return plan;
+  }
+
+  [[nodiscard]] std::optional<DirectPlan> direct_gate_up(const GateUpPlan& streaming) const {
+    auto plan = direct(streaming.stream, 1, streaming.tiles, streaming.tiles * step.pairs(), tuning.direct_up);
+    if (!plan) return plan;
+    plan->tile_rows = streaming.tile_neurons;
+    const int64_t share = (int64_t{tuning.prefetch.value_or(kDirectPrefetchMebibytes)} << 20) / step.pairs();
+    plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), share) / plan->tiles / 16 * 16);
+    return plan;
+  }
+
+  [[nodiscard]] std::optional<DirectPlan> direct_down(const DownPlan& streaming) const {
+    const int tiles = ceil_div(experts.hidden, kTileRows);
+    auto plan = direct(streaming.stream, step.top_k, tiles, tiles * step.tokens, tuning.direct_down);
+    if (!plan) return plan;
+    plan->segment_stages = streaming.part_stages * streaming.segment_parts;
+    // Blocks start wherever there is room first. Asking for over half of the memory keeps two off one multiprocessor.
+    if (tiles * step.tokens <= gpu.multiprocessors) {
+      plan->shared_bytes = std::max(plan->shared_bytes, gpu.shared_bytes_per_block / 2 + 1024);
+    }
+    return plan;
+  }
 };
 
 }  // namespace
@@ -140,10 +196,12 @@ bool rows_are_wide(const Matrix& matrix, int bits) {
 
 std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Planner planner{step, gpu, tuning};
-  const TilePlan plan{planner.gate_up(), planner.down()};
-  if (std::max(plan.gate_up.stream.shared.bytes, plan.down.stream.shared.bytes) > gpu.shared_bytes_per_block) {
-    return std::nullopt;
-  }
+  const GateUpPlan gate_up = planner.gate_up();
+  const DownPlan down = planner.down();
+  if (std::max(gate_up.stream.shared.bytes, down.stream.shared.bytes) > gpu.shared_bytes_per_block) return std::nullopt;
+  TilePlan plan{gate_up, down};
+  if (const auto direct = planner.direct_gate_up(gate_up)) plan.gate_up = *direct;
+  if (const auto direct = planner.direct_down(down)) plan.down = *direct;
   return plan;
 }
 

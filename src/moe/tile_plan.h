@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "base/fast_divisor.h"
 #include "moe/tuning.h"
@@ -15,7 +16,10 @@ namespace wd {
 constexpr int kTileRows = 16;
 constexpr int kMaxTileWarps = 16;
 constexpr int kMaxGroupPairs = 32;
+constexpr int kMaxDirectWarps = 24;
+constexpr int kDirectStages = 2;
 constexpr int kRingStages = 2;
+constexpr int kStageAlignment = 1024;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
 WD_HOST_DEVICE constexpr int stage_columns(int bits) { return bits == 16 ? 128 : 256; }
@@ -30,28 +34,34 @@ struct GpuFacts {
 // room to the scratch that building the table needs.
 struct SharedLayout {
   static constexpr int kGroupCount = 0;
-  static constexpr int kWorkCounter = 4;
-  static constexpr int kGroups = 16;
+  static constexpr int kGroupDivisor = 4;
+  static constexpr int kWorkCounter = 8;
+  static constexpr int kBlockShare = 16;
+  static constexpr int kGroups = 32;
   int members, pair_experts, pair_weights;
   int rings, slots;
   int counts, expert_groups, pair_ranks, run_totals;  // the scratch
   int bytes;
 };
 
-// What the two kernels have in common.
-struct StreamPlan {
-  int blocks;
-  int warps;
-  int stages;      // of one tile
-  int lead;        // empty columns before the first, which put a shard's stages on its scale blocks
-  int group_log2;  // a group is one expert with up to this many of its pairs
-  bool wide;       // whether 16-byte copies are aligned
-  bool plain;      // no bias, global scale or weight on the input
-  FastDivisor top_k;
-  SharedLayout shared;
+// How one projection is cut into stages.
+struct StageGrid {
+  int stages;  // of one tile
   int stage_width;
+  int lead;    // empty columns before the first, which put a shard's stages on its scale blocks
+  bool wide;   // whether 16-byte copies are aligned
+  bool plain;  // no bias, global scale or weight on the input
+  FastDivisor top_k;
 
   [[nodiscard]] WD_HOST_DEVICE int column_of(int stage) const { return stage * stage_width - lead; }
+};
+
+// What the two streaming kernels have in common.
+struct StreamPlan : StageGrid {
+  int blocks;
+  int warps;
+  int group_log2;  // a group is one expert with up to this many of its pairs
+  SharedLayout shared;
 };
 
 // An item is one tile of one group. Each block has a run of items, and a warp takes a whole item at a time. The last
@@ -60,6 +70,7 @@ struct GateUpPlan {
   StreamPlan stream;
   int tile_neurons;
   int tiles;
+  int bundle_log2;  // neighbouring tiles of a group that a block takes together, so that they share x in L1
   int spread_items;
   FastDivisor stages;
   FastDivisor blocks;
@@ -80,9 +91,24 @@ struct DownPlan {
   int segment_parts;
 };
 
+// A kernel whose blocks hold all of their stages at once. Shared memory has the token's routing, slots, then stages.
+struct DirectPlan {
+  static constexpr int kExperts = 0;
+  static constexpr int kWeights = 2 * WD_MAX_TOP_K;
+  static constexpr int kSlots = kWeights + 4 * WD_MAX_TOP_K;
+  StageGrid grid;
+  int buffers;
+  int tile_rows;
+  int prefetch_bytes;  // gate/up: of the down weights, for each block
+  int segment_stages;  // down: as in DownPlan
+  int tiles;
+  int warps;
+  int shared_bytes;
+};
+
 struct TilePlan {
-  GateUpPlan gate_up;
-  DownPlan down;
+  std::variant<GateUpPlan, DirectPlan> gate_up;
+  std::variant<DownPlan, DirectPlan> down;
 };
 
 // Empty when the card has too little shared memory for the step.

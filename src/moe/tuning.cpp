@@ -22,7 +22,8 @@ constexpr std::array kKnobs{
     Knob{"warps", &Tuning::warps, 1, kMaxTileWarps},      Knob{"group_pairs", &Tuning::group_pairs, 1, kMaxGroupPairs},
     Knob{"up_spread", &Tuning::up_spread, 0, 2048},       Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
     Knob{"down_segments", &Tuning::down_segments, 1, 16}, Knob{"down_slots", &Tuning::down_slots, 0, 2048},
-    Knob{"prefetch", &Tuning::prefetch, 0, 64},
+    Knob{"bundle_log2", &Tuning::bundle_log2, 0, 4},      Knob{"direct_up", &Tuning::direct_up, 0, 1},
+    Knob{"direct_down", &Tuning::direct_down, 0, 1},      Knob{"prefetch", &Tuning::prefetch, 0, 64},
 };
 
 void apply(Tuning& tuning, std::string_view setting) {

@@ -13,6 +13,9 @@ struct Tuning {
   std::optional<int> down_segments;
   std::optional<int> down_slots;
   std::optional<int> prefetch;
+  std::optional<int> bundle_log2;
+  std::optional<int> direct_up;
+  std::optional<int> direct_down;
 };
 
 // Reads "name=value,...", which may be null. Throws on an unknown name or a value out of range.

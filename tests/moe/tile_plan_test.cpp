@@ -47,20 +47,22 @@ TEST(TilePlan, EveryStepFitsEveryCardAndIsCovered) {
     const ExpertsStep step = random_step(random);
     const GpuFacts gpu = std::array{kH100, kA100, kL4}[i % 3];
     const TilePlan plan = plan_tiles(step, gpu, {}).value_or(TilePlan{});
-    for (const StreamPlan& stream : {plan.gate_up.stream, plan.down.stream}) {
+    const auto& down = std::get<DownPlan>(plan.down);
+    for (const StreamPlan& stream : {std::get<GateUpPlan>(plan.gate_up).stream, down.stream}) {
       ASSERT_GE(stream.blocks, 1);
       ASSERT_THAT(stream.warps, testing::AllOf(testing::Ge(1), testing::Le(kMaxTileWarps)));
       ASSERT_LE(stream.shared.bytes, gpu.shared_bytes_per_block);
     }
-    ASSERT_LE(plan.down.tile_rows, kTileRows);
-    ASSERT_GE(plan.down.parts.divisor * plan.down.part_stages, plan.down.stream.stages);
+    ASSERT_LE(down.tile_rows, kTileRows);
+    ASSERT_GE(down.parts.divisor * down.part_stages, down.stream.stages);
   }
 }
 
 TEST(TilePlan, TheOrderOfSummationDoesNotDependOnTheTokens) {
   const auto order = [](const ExpertsStep& step) {
     const TilePlan plan = plan_tiles(step, kH100, {}).value_or(TilePlan{});
-    return plan.down.part_stages * plan.down.segment_parts;
+    if (const auto* direct = std::get_if<DirectPlan>(&plan.down)) return direct->segment_stages;
+    return std::get<DownPlan>(plan.down).part_stages * std::get<DownPlan>(plan.down).segment_parts;
   };
   std::mt19937 random(2);
   for (int i = 0; i < 300; ++i) {

@@ -16,7 +16,9 @@ constexpr Variant kVariants[] = {
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
      .overlap_launch = true,
-     .tuning = "warps=3,group_pairs=32,up_spread=0,down_rows=16,down_slots=0,prefetch=1"},
+     .tuning = "warps=3,group_pairs=32,up_spread=0,down_rows=16,down_slots=0,prefetch=1,bundle_log2=3,direct_up=0,"
+               "direct_down=0"},
+    {.name = "gpu_direct", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = "direct_up=1,direct_down=1"},
 };
 
 }  // namespace

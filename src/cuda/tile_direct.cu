@@ -1,0 +1,157 @@
+// The tile kernels for a single token, where no expert is shared and the time is mostly start-up. There is no expert
+// table, queue or ring: each warp reads one id, asks for its two stages at once, and multiplies them as they arrive.
+//
+//   gate/up: a block owns 8 neurons of one pair.
+//   down:    a block owns 16 outputs of one token.
+//
+// The stages' sums are added in the same order as in the streaming kernels, so the bits are the same.
+#include "cuda/epilogue.cuh"
+#include "cuda/launcher.h"
+#include "cuda/stage.cuh"
+#include "format/formats.h"
+
+namespace wd::cuda {
+namespace {
+
+// A warp's stages. With one pair, the mma's columns are free to hold the inputs of different stages: quad s has stage
+// s.
+template <class Codec>
+class WarpStages {
+ public:
+  // `index` counts the block's stages, and `stage` those of the tile.
+  __device__ WarpStages(const DirectPlan& plan, uint8_t* shared, int index, int stage)
+      : plan_(plan),
+        buffers_(__cvta_generic_to_shared(shared) + plan.buffers + index * kStageBytes),
+        slots_(reinterpret_cast<Slot*>(shared + DirectPlan::kSlots) + index),
+        column_(plan.grid.column_of(stage)),
+        count_(min(kDirectStages, plan.grid.stages - stage)) {}
+
+  __device__ __forceinline__ void load_inputs(const uint16_t* row, int columns) {
+    const int stage = lane_index() / 4;
+    if (stage < count_)
+      inputs_.template load<1>(0, row + inputs_.lane_column(), column_ + stage * Shape::kColumns, columns);
+    __syncwarp();
+  }
+
+  template <bool OneMatrix>
+  __device__ __forceinline__ void request(const Matrix& low, const Matrix& high, const Tile& tile) {
+    StageSource<Codec, OneMatrix> source(low, high);
+    source.aim(tile);
+    source.copy(buffers_, column_, plan_.grid.wide);
+    commit_copies();
+    source.load_scales(stored_[0], column_);
+    source.load_scales(stored_[1], column_ + Shape::kColumns);
+    if (count_ > 1) source.copy(buffers_ + kStageBytes, column_ + Shape::kColumns, plan_.grid.wide);
+    commit_copies();
+  }
+
+  template <class Callback>
+  __device__ __forceinline__ void multiply(wd_dtype scale_dtype, const Callback& on_first_arrival) {
+#pragma unroll 1
+    for (int stage = 0; stage < count_; ++stage) {
+      wait_for_copies<1>();
+      commit_copies();
+      __syncwarp();
+      if (stage == 0) on_first_arrival();
+      float sums[1][4] = {};
+      multiply_steps<Codec, 0>(sums, buffers_ + stage * kStageBytes + reading_place<Codec>(), {stored_[0], scale_dtype},
+                               inputs_);
+      if (lane_index() % 4 == 0)
+        slots_[stage][lane_index() / 4] = stage == 0 ? float2{sums[0][0], sums[0][2]} : float2{sums[0][1], sums[0][3]};
+      stored_[0] = stored_[1];
+    }
+  }
+
+ private:
+  using Shape = StageShape<Codec>;
+  static constexpr int kStageBytes = 2 * Shape::kHalfBytes;
+  static_assert(kDirectStages == 2);
+
+  const DirectPlan& plan_;
+  uint32_t buffers_;
+  Slot* slots_;
+  int column_;
+  int count_;
+  StoredScales<Codec> stored_[kDirectStages]{};
+  StageInputs<Codec> inputs_;
+};
+
+template <class Codec>
+__global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
+    direct_gate_up(const __grid_constant__ ExpertsStep step, const __grid_constant__ DirectPlan plan) {
+  extern __shared__ __align__(kStageAlignment) uint8_t shared[];
+  const Experts& experts = step.experts;
+  const int pair = blockIdx.x;
+  const int token = plan.grid.top_k.divide(pair);
+  const int stage = threadIdx.x / kWarpSize * kDirectStages;
+  WarpStages<Codec> stages(plan, shared, stage, stage);
+  wait_for_earlier_kernels();
+  release_next_kernel();
+  const int expert = step.expert_of(token, plan.grid.top_k.remainder(pair));
+  if (expert < 0) return;
+
+  const Tile tile = gate_up_tile(experts, expert, blockIdx.y * plan.tile_rows);
+  stages.load_inputs(step.x.row<uint16_t>(token), experts.hidden);
+  stages.template request<false>(experts.gate, experts.up, tile);
+  if (!plan.grid.plain && stage == 0) {
+    prefetch_extras(experts.gate, expert, tile.first_rows[0]);
+    prefetch_extras(experts.up, expert, tile.first_rows[0]);
+  }
+  // Memory stays busy between the two kernels: the down weights queue up behind these.
+  stages.multiply(scale_dtype_of<Codec>(experts.up), [&] {
+    if (threadIdx.x != 0 || plan.prefetch_bytes == 0) return;
+    prefetch_to_l2(offset_by(experts.down.weights.at(expert, 0), blockIdx.y, plan.prefetch_bytes), plan.prefetch_bytes);
+  });
+  __syncthreads();
+  if (threadIdx.x >= 8) return;
+  store_neurons(step, plan.grid, tile, pair, reinterpret_cast<Slot*>(shared + DirectPlan::kSlots), plan.grid.stages, 1);
+}
+
+template <class Codec>
+__global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
+    direct_down(const __grid_constant__ ExpertsStep step, const __grid_constant__ DirectPlan plan) {
+  extern __shared__ __align__(kStageAlignment) uint8_t shared[];
+  auto* experts = reinterpret_cast<int16_t*>(shared + DirectPlan::kExperts);
+  auto* weights = reinterpret_cast<float*>(shared + DirectPlan::kWeights);
+  const Matrix& down = step.experts.down;
+  const int token = blockIdx.x;
+  const int row = blockIdx.y * kTileRows;
+  const int rows = min(kTileRows, down.rows - row);
+  const int slot = plan.grid.top_k.remainder(warp_index());
+  const int stage = plan.grid.top_k.divide(warp_index()) * kDirectStages;
+  WarpStages<Codec> stages(plan, shared, slot * plan.grid.stages + stage, stage);
+
+  const int expert = step.expert_of(token, slot);
+  if (expert >= 0) stages.template request<true>(down, down, {expert, {row, row + 8}, rows});
+  if (expert >= 0 && !plan.grid.plain && stage == 0) prefetch_extras(down, expert, row);
+  if (stage == 0 && lane_index() == 0) experts[slot] = expert, weights[slot] = step.output_weight(token, slot);
+  wait_for_earlier_kernels();
+  release_next_kernel();
+  if (expert >= 0) {
+    stages.load_inputs(step.neurons.row<uint16_t>(token * step.top_k + slot), down.columns);
+    stages.multiply(scale_dtype_of<Codec>(down), [] {});
+  }
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  const TokenSums sums{experts, weights, reinterpret_cast<Slot*>(shared + DirectPlan::kSlots), plan.grid.stages,
+                       plan.segment_stages};
+  store_outputs(step, plan.grid, sums, token, row, rows);
+}
+
+}  // namespace
+
+void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+    launcher.launch(direct_gate_up<Codec>, {dim3(step.pairs(), plan.tiles), plan.warps, plan.shared_bytes, true}, step,
+                    plan);
+  });
+}
+
+void launch_down(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+    launcher.launch(direct_down<Codec>, {dim3(step.tokens, plan.tiles), plan.warps, plan.shared_bytes, true}, step,
+                    plan);
+  });
+}
+
+}  // namespace wd::cuda
