@@ -74,7 +74,9 @@ class Pipeline {
 
   // Where widening is most of the work, it is done once for 16 pairs.
   __device__ bool doubles_up(int first) const {
-    return std::is_same_v<typename Codec::Element, E2m1Element> && current_.group.size() - first > kMmaPairs;
+    using Element = typename Codec::Element;
+    return (std::is_same_v<Element, E2m1Element> || std::is_same_v<Element, E4m3Element>) &&
+           current_.group.size() - first > kMmaPairs;
   }
 
   // Returns how many pairs it served.

@@ -1,4 +1,5 @@
-// Fast, exact widening of an octet, eight neighbouring codes, to four pairs of BF16. The GPU runs this very code.
+// Fast, exact widening of an octet, eight neighbouring codes, to four pairs of BF16. The GPU runs this very code,
+// except that Hopper has an instruction for E4M3.
 //
 // The float codes are moved into the low exponent bits of a BF16, where their subnormals are BF16's own, and one
 // multiplication by a power of two (the "operand") restores the value.
@@ -58,6 +59,22 @@ WD_HOST_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
 
 WD_HOST_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) { return fma_pairs(a, b, 0x80008000U); }
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kConvertsE4m3 = true;
+
+// Hopper converts E4M3 to F16, NaN included. The way on to BF16 is through the top half of a float.
+__device__ __forceinline__ void convert_e4m3(uint32_t word, uint32_t& low_pair, uint32_t& high_pair) {
+  asm("{ .reg .b32 low, high; .reg .b16 a, b; .reg .f32 x, y;\n"
+      "mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 low, a; cvt.rn.f16x2.e4m3x2 high, b;\n"
+      "mov.b32 {a, b}, low; cvt.f32.f16 x, a; cvt.f32.f16 y, b; prmt.b32 %0, x, y, 0x7632;\n"
+      "mov.b32 {a, b}, high; cvt.f32.f16 x, a; cvt.f32.f16 y, b; prmt.b32 %1, x, y, 0x7632; }"
+      : "=r"(low_pair), "=r"(high_pair)
+      : "r"(word));
+}
+#else
+constexpr bool kConvertsE4m3 = false;
+#endif
+
 template <class Element>
 struct Widen;
 
@@ -80,8 +97,14 @@ struct Widen<E4m3Element> {
     return multiply_pairs((permute_bytes(word, 0, selector) << 4) & 0x87f087f0U, operand);
   }
   static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
+#if __CUDA_ARCH__ >= 900
+    Bf16Pairs converted;
+    for (int i = 0; i < kWords; ++i) convert_e4m3(words[i], converted.pair[2 * i], converted.pair[2 * i + 1]);
+    return converted;
+#else
     return {{two(words[0], 0x9180, operand), two(words[0], 0xb3a2, operand), two(words[1], 0x9180, operand),
              two(words[1], 0xb3a2, operand)}};
+#endif
   }
 };
 
@@ -136,14 +159,14 @@ WD_HOST_DEVICE Bf16Pairs in_widened_order(const Bf16Pairs& x) {
            permute_bytes(x.pair[1], x.pair[3], 0x5410), permute_bytes(x.pair[1], x.pair[3], 0x7632)}};
 }
 
-// Widening reads E4M3's NaN as 480. A NaN weight makes its whole dot product NaN, so it is enough to watch for one and
-// to spoil any octet of the row afterwards.
+// Widening by bits reads E4M3's NaN as 480. A NaN weight makes its whole dot product NaN, so it is enough to watch for
+// one and to spoil any octet of the row afterwards.
 template <class Element>
 struct NanWatch {
   uint32_t carries = 0;
 
   WD_HOST_DEVICE void look_at(const uint32_t (&words)[Widen<Element>::kWords]) {
-    if constexpr (Element::kBits == 8) {
+    if constexpr (Element::kBits == 8 && !kConvertsE4m3) {
       // Adding 1 flips a byte's top bit only if the byte is NaN, or if a NaN below it carried.
       for (const uint32_t word : words) carries |= (word + 0x01010101U) ^ word;
     }

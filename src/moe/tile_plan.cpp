@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kSpreadSlots = 768;
 constexpr int kDownSlots = 768;
+constexpr int kCrowdedDownSlots = 1024;
 constexpr int kSegmentsPerToken = 8;
 constexpr int kPrefetchMebibytes = 8;
-constexpr int kDirectPrefetchMebibytes = 13;
 constexpr int kMostGridRows = 65535;
 constexpr int kMostBlockItems = 1 << 19;  // what the kernel's quick division allows
 
@@ -26,14 +26,17 @@ struct Planner {
   const FormatInfo& format = format_info(experts.format);
   int ring_bytes = kRingStages * stage_bytes(format.bits);
 
+  bool crowded = step.tokens > 1 && step.pairs() > 4 * experts.count;
+  // At one token the down kernel starts soon enough by itself, and a prefetch only delays the gate/up weights.
+  int64_t prefetch_bytes = int64_t{tuning.prefetch.value_or(step.tokens == 1 ? 0 : kPrefetchMebibytes)} << 20;
   int group_pairs = choose_group_pairs();
   int most_groups = std::min(step.pairs(), experts.count + step.pairs() / group_pairs);
 
   // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
   [[nodiscard]] int choose_group_pairs() const {
     const bool widening_dominates = format.bits == 4 && step.tokens >= 32 && experts.count <= 256;
-    const int wanted = std::clamp(2 * step.pairs() / experts.count, widening_dominates ? 16 : 8, kMaxGroupPairs);
-    return static_cast<int>(std::bit_ceil<uint32_t>(tuning.group_pairs.value_or(std::min(step.tokens, wanted))));
+    const int wanted = crowded || widening_dominates ? 16 : std::min(step.tokens, 8);
+    return static_cast<int>(std::bit_ceil<uint32_t>(tuning.group_pairs.value_or(wanted)));
   }
 
   [[nodiscard]] SharedLayout lay_out(int warps, int slots) const {
@@ -93,7 +96,7 @@ struct Planner {
   }
 
   void add_prefetch(GateUpPlan& plan) const {
-    const int64_t total = dense_down_bytes() == 0 ? 0 : int64_t{tuning.prefetch.value_or(kPrefetchMebibytes)} << 20;
+    const int64_t total = dense_down_bytes() == 0 ? 0 : prefetch_bytes;
     const auto each = round_up<int64_t>(total / (int64_t{plan.stream.blocks} * plan.stream.warps), 1024);
     plan.prefetch_bytes = static_cast<int>(each);
     const int64_t count = each > 0 ? ceil_div(dense_down_bytes(), each) : 1;
@@ -106,8 +109,7 @@ struct Planner {
     StreamPlan& stream = plan.stream = stream_of(gated ? experts.gate : experts.up, experts.up);
     plan.tile_neurons = gated ? kTileRows / 2 : kTileRows;
     plan.tiles = ceil_div(experts.intermediate, plan.tile_neurons);
-    const int bundle_log2 = tuning.bundle_log2.value_or(step.pairs() > 4 * experts.count ? 2 : 0);
-    plan.bundle_log2 = std::min(bundle_log2, std::countr_zero(static_cast<uint32_t>(plan.tiles)));
+    plan.bundle_log2 = std::min(tuning.bundle_log2.value_or(0), std::countr_zero(static_cast<uint32_t>(plan.tiles)));
     plan.stages = FastDivisor::of(stream.stages);
     const int most_items = most_groups * plan.tiles;
     stream.blocks = std::max(std::min(most_items, gpu.multiprocessors), ceil_div(most_items, kMostBlockItems));
@@ -134,8 +136,8 @@ struct Planner {
     const int segments = tuning.down_segments.value_or(std::max(1, kSegmentsPerToken / step.top_k));
     const int segment_stages = ceil_div(stream.stages, segments);
     const int fewest_slots = step.pairs() * ceil_div(stream.stages, segment_stages);
-    const int slots =
-        std::min(fewest_slots + fit_warps(stream, fewest_slots, 0), tuning.down_slots.value_or(kDownSlots));
+    const int slots = std::min(fewest_slots + fit_warps(stream, fewest_slots, 0),
+                               tuning.down_slots.value_or(crowded ? kCrowdedDownSlots : kDownSlots));
     // With few experts there is too little to share out, so each stage becomes a part.
     const bool spread = step.pairs() * stream.stages <= slots && most_groups * segments < 4 * stream.warps;
     plan.part_stages = spread ? 1 : segment_stages;
@@ -168,7 +170,7 @@ struct Planner {
     auto plan = direct(streaming.stream, 1, streaming.tiles, streaming.tiles * step.pairs(), tuning.direct_up);
     if (!plan) return plan;
     plan->tile_rows = streaming.tile_neurons;
-    const int64_t share = (int64_t{tuning.prefetch.value_or(kDirectPrefetchMebibytes)} << 20) / step.pairs();
+    const int64_t share = prefetch_bytes / step.pairs();
     plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), share) / plan->tiles / 16 * 16);
     return plan;
   }
