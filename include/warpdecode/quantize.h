@@ -43,7 +43,18 @@ typedef struct wd_layout {
   /* Nonzero when the format suits the shape: K is a whole number of scale blocks. This library also takes a last block
    * that is cut short, but most other engines do not. */
   int32_t whole_blocks;
+  int64_t exception_bytes; /* 8-byte records [E,N]; wd_measure_packing sizes their list */
 } wd_layout;
+
+/* What packing some BF16 weights comes to. */
+typedef struct wd_packing {
+  size_t size;
+  int64_t exceptions; /* weights that have no 12-bit code */
+  int64_t exception_list_bytes;
+  int64_t packed_bytes;        /* of all four tensors */
+  int32_t most_row_exceptions; /* in any one row */
+  int32_t gains;               /* nonzero when packing pays for every one of the E matrices; otherwise keep BF16 */
+} wd_packing;
 
 /* Fills `layout`, whose size is set. `scale_dtype` is as in wd_projection: 0 for the format's default. */
 WD_API wd_status wd_quantized_layout(const wd_matrices* matrices, int32_t scale_dtype, wd_layout* layout);
@@ -60,6 +71,18 @@ WD_API wd_status wd_quantize(const wd_context* context, const wd_matrices* matri
  * `target`. Each weight is worked out in FP32 and rounded to nearest. */
 WD_API wd_status wd_dequantize(const wd_context* context, const wd_matrices* matrices, const wd_projection* source,
                                int32_t first_expert, int32_t count, const wd_dense* target);
+
+/* Packed BF16 is made by the two calls below, and wd_dequantize gives back every bit. The size depends on the weights,
+ * so on CUDA they allocate a few bytes, wait for the context's stream, and cannot be captured in a graph. */
+
+/* Fills `packing`, whose size is set. */
+WD_API wd_status wd_measure_packing(const wd_context* context, const wd_matrices* matrices, const wd_dense* source,
+                                    wd_packing* packing);
+
+/* Writes the weights, scales, exceptions and exception list that `target` points at, the same bits on each device.
+ * Fails, and leaves them unusable, if the list is smaller than wd_measure_packing asked for. */
+WD_API wd_status wd_pack(const wd_context* context, const wd_matrices* matrices, const wd_dense* source,
+                         const wd_projection* target);
 
 #ifdef __cplusplus
 }

@@ -53,7 +53,8 @@ typedef enum wd_format {
   WD_FORMAT_MXFP4 = 5,       /* E2M1 x E8M0 scales [N, K/32] */
   WD_FORMAT_NVFP4 = 6,       /* E2M1 x E4M3 scales [N, K/16] x a global scale */
   WD_FORMAT_INT4 = 7,        /* (code - 8) x scales [N, K/group] */
-  WD_FORMAT_INT4_ZP = 8      /* (code - zero point) x scales [N, K/group] */
+  WD_FORMAT_INT4_ZP = 8,     /* (code - zero point) x scales [N, K/group] */
+  WD_FORMAT_BF16_PACKED = 9  /* BF16 without loss in about 12 bits, made by wd_pack; K is a multiple of 32 */
 } wd_format;
 
 /* g and u are the gate and up results after their biases. With a limit, g = min(g, limit), u = clamp(u, +-limit). */
@@ -102,6 +103,13 @@ typedef struct wd_projection {
   int64_t bias_stride;
   int32_t bias_dtype; /* BF16 (default), F16 or F32 */
   int32_t reserved;
+
+  const void* exceptions; /* BF16_PACKED: an 8-byte record for each row, [N] */
+  int64_t exception_expert_stride;
+  int64_t exception_row_stride;
+  const void*
+      exception_list; /* what the records have no room for. A slice of experts, rows or columns keeps it whole. */
+  int64_t exception_list_bytes;
 } wd_projection;
 
 typedef struct wd_experts {

@@ -80,6 +80,17 @@ inline void dequantize(const wd_context& context, const wd_matrices& matrices, c
   check(wd_dequantize(&context, &matrices, &source, first_expert, count, &target));
 }
 
+inline wd_packing measure_packing(const wd_context& context, const wd_matrices& matrices, const wd_dense& source) {
+  auto packing = make<wd_packing>();
+  check(wd_measure_packing(&context, &matrices, &source, &packing));
+  return packing;
+}
+
+inline void pack(const wd_context& context, const wd_matrices& matrices, const wd_dense& source,
+                 const wd_projection& target) {
+  check(wd_pack(&context, &matrices, &source, &target));
+}
+
 // One layer's MoE block, in host memory.
 class Layer {
  public:

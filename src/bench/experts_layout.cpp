@@ -39,7 +39,7 @@ class Distributions {
     if (role == Role::kBias) return palette_of(16, [&] { return float_to_bf16(kBiasDeviation * random_.bell()); });
     if (role == Role::kZeroPoints) return palette_of(4, [&] { return static_cast<uint32_t>(7 + random_.bits() % 3); });
     Palette result{};
-    with_codec(format_.id, [&]<class Codec>(Codec) {
+    with_checkpoint_codec(format_.id, [&]<class Codec>(Codec) {
       if constexpr (Codec::kScaled) {
         result = quantized<typename Codec::Element>(role);
       } else {

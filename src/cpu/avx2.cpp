@@ -189,6 +189,7 @@ void multiply(const Tile& tile, Dots& dots) {
   const Span done = vector_columns<Codec>(tile.matrix);
   add_columns(tile, {0, done.begin}, dots);
   add_columns(tile, {done.end, tile.matrix.columns}, dots);
+  add_exceptions(tile, dots);
 }
 
 // Leaves the nearest BF16 number in the upper half of each lane.
@@ -236,7 +237,8 @@ WD_AVX2 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
 
 Kernels avx2_kernels(wd_format format) {
   Kernels kernels{};
-  with_codec(format, [&]<class Codec>(Codec) { kernels = {avx2::multiply<Codec>, avx2::dequantize_row<Codec>}; });
+  with_codec(format, [&]<class Codec>(Codec) { kernels.multiply = avx2::multiply<Codec>; });
+  with_checkpoint_codec(format, [&]<class Codec>(Codec) { kernels.dequantize_row = avx2::dequantize_row<Codec>; });
   return kernels;
 }
 

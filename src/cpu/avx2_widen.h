@@ -99,6 +99,32 @@ struct Widener<E4m3Element> : WidensThroughF16 {
   }
 };
 
+// The codes have FP16's bias. They come as four vectors, each with one pair of every octet, and are transposed.
+template <>
+struct Widener<Packed12Element> : WidensThroughF16 {
+  static constexpr float kGain = 1;
+
+  WD_AVX2_INLINE void load(const void* codes) {
+    using Words = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+    const auto* words = static_cast<const Words*>(codes);
+    const Words rotated = words[2] << 4 | words[2] >> 28;
+    const Words last = (rotated & 0x80078007U) | (words[0] >> 8 & 0x00780078U) | (words[1] >> 4 & 0x07800780U);
+    const __m256i low = interleaved(__m128i(words[0]), __m128i(words[1]));
+    const __m256i high = interleaved(__m128i(words[2]), __m128i(last));
+    const __m256i octets_0_2 = as_f16(_mm256_unpacklo_epi32(low, high));
+    const __m256i octets_1_3 = as_f16(_mm256_unpackhi_epi32(low, high));
+    hold(_mm256_unpacklo_epi64(octets_0_2, octets_1_3), _mm256_unpackhi_epi64(octets_0_2, octets_1_3));
+  }
+
+ private:
+  WD_AVX2_INLINE static __m256i interleaved(__m128i a, __m128i b) {
+    return _mm256_set_m128i(_mm_unpackhi_epi16(a, b), _mm_unpacklo_epi16(a, b));
+  }
+  WD_AVX2_INLINE static __m256i as_f16(__m256i codes) {
+    return (codes & _mm256_set1_epi16(-0x8000)) | (_mm256_slli_epi16(codes, 3) & _mm256_set1_epi16(0x3ff8));
+  }
+};
+
 // Each value fits the upper byte of an FP16 number, so one byte shuffle looks up sixteen.
 template <>
 struct Widener<E2m1Element> : WidensThroughF16 {
@@ -138,7 +164,7 @@ class RowReader {
 
   [[nodiscard]] const uint8_t* codes(int64_t column) const {
     constexpr int kBits = Codec::Element::kBits;
-    return weights_ + (kBits == 4 ? column >> 1 : column * (kBits / 8));
+    return weights_ + (kBits == 4 ? column >> 1 : (column * kBits) >> 3);
   }
 
   [[nodiscard]] WD_AVX2_INLINE __m256 zero_point(const ByteTables& tables, int64_t block) const {

@@ -30,7 +30,7 @@ using Dots = std::array<std::array<float, kMaxTileRows>, kMaxTileInputs>;
 struct Kernels {
   // Dot products with the block scales but not the global one. The bits of each depend on its row and input alone.
   void (*multiply)(const Tile& tile, Dots& dots);
-  void (*dequantize_row)(const QuantizeJob& job, int dense_expert, int row);
+  void (*dequantize_row)(const QuantizeJob& job, int dense_expert, int row);  // not for packed BF16
 };
 
 // Whether this processor and context.tuning allow AVX2. Throws on tuning that the CPU back end does not know.

@@ -75,6 +75,7 @@ void dequantize_columns_as(const QuantizeJob& job, int dense_expert, int row, Sp
 void multiply(const Tile& tile, Dots& dots) {
   for (size_t input = 0; input < tile.inputs.size(); ++input) dots[input].fill(0);
   add_columns(tile, {0, tile.matrix.columns}, dots);
+  add_exceptions(tile, dots);
 }
 
 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
@@ -88,9 +89,22 @@ void add_columns(const Tile& tile, Span columns, Dots& dots) {
   with_codec(tile.format, [&]<class Codec>(Codec) { add_columns_as<Codec>(tile, columns, dots); });
 }
 
+void add_exceptions(const Tile& tile, Dots& dots) {
+  const Exceptions& exceptions = tile.matrix.exceptions;
+  if (exceptions.records.data == nullptr) return;
+  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const ExceptionRecord record = exceptions.record(tile.expert, row);
+    for (size_t input = 0; input < tile.inputs.size() && !record.empty(); ++input) {
+      float& dot = dots[input][row - tile.rows.begin];
+      dot = exceptions.added_to(dot, record, tile.inputs[input]);
+    }
+  }
+}
+
 void dequantize_columns(const QuantizeJob& job, int dense_expert, int row, Span columns) {
   if (columns.begin == columns.end) return;
-  with_codec(job.format, [&]<class Codec>(Codec) { dequantize_columns_as<Codec>(job, dense_expert, row, columns); });
+  with_checkpoint_codec(job.format,
+                        [&]<class Codec>(Codec) { dequantize_columns_as<Codec>(job, dense_expert, row, columns); });
 }
 
 Kernels portable_kernels() { return {multiply, dequantize_row}; }

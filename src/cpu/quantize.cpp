@@ -45,7 +45,7 @@ void quantize_as(const wd_context& context, const QuantizeJob& job) {
 }  // namespace
 
 void quantize(const wd_context& context, const QuantizeJob& job) {
-  with_codec(job.format, [&]<class Codec>(Codec) { quantize_as<Codec>(context, job); });
+  with_checkpoint_codec(job.format, [&]<class Codec>(Codec) { quantize_as<Codec>(context, job); });
 }
 
 void dequantize(const wd_context& context, const QuantizeJob& job) {

@@ -22,7 +22,8 @@ class CudaBackend final : public Backend {
 
   void experts(const ExpertsStep& step) override {
     const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
-    if (kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow)) {
+    const bool packed = step.experts.format == WD_FORMAT_BF16_PACKED;  // which the tile kernels do not read
+    if (kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow) || packed) {
       launch_scalar(launcher_, step);
       return;
     }
@@ -49,6 +50,8 @@ void check_pointers(const Matrix& matrix, const char* name) {
   require_on_device(matrix.zero_points.data, name, "zero_points");
   require_on_device(matrix.global_scales.data, name, "global_scales");
   require_on_device(matrix.bias.data, name, "bias");
+  require_on_device(matrix.exceptions.records.data, name, "exceptions");
+  require_on_device(matrix.exceptions.list, name, "exception_list");
 }
 
 void check_pointers(const Experts& experts, const ExpertsNames& names) {

@@ -100,7 +100,7 @@ void require_all_on_device(const QuantizeJob& job, const char* dense, const char
 
 void quantize(const wd_context& context, const QuantizeJob& job) {
   require_all_on_device(job, "source", "target");
-  with_codec(job.format, [&]<class Codec>(Codec) {
+  with_checkpoint_codec(job.format, [&]<class Codec>(Codec) {
     if (job.matrix.global_scales.data != nullptr) launch(global_scale_kernel<Codec>, 1, kLargestTeam, context, job);
     if constexpr (Codec::kScaled) launch_scales<Codec>(context, job);
     launch(octet_kernel<Codec, false>, ceil_div(job.matrix.rows, kWarps), kThreads, context, job);
@@ -109,7 +109,7 @@ void quantize(const wd_context& context, const QuantizeJob& job) {
 
 void dequantize(const wd_context& context, const QuantizeJob& job) {
   require_all_on_device(job, "target", "source");
-  with_codec(job.format, [&]<class Codec>(Codec) {
+  with_checkpoint_codec(job.format, [&]<class Codec>(Codec) {
     launch(octet_kernel<Codec, true>, ceil_div(job.matrix.rows, kWarps), kThreads, context, job);
   });
 }

@@ -39,7 +39,11 @@ __device__ __forceinline__ float octet_dot(const Matrix& matrix, int expert, int
                                            bool wide) {
   using Element = typename Codec::Element;
   uint32_t words[Widen<Element>::kWords];
-  load_words(words, matrix.weights.at(expert, row) + column * Element::kBits / 8, wide);
+  if constexpr (Codec::kExceptions) {
+    Element::load(words, matrix.weights.at(expert, row), column);
+  } else {
+    load_words(words, matrix.weights.at(expert, row) + column * Element::kBits / 8, wide);
+  }
   uint32_t operand = Widen<Element>::kOperand;
   if constexpr (Codec::kZeroPoints) {
     operand =
@@ -83,7 +87,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
   gate = warp_sum(gate);
   up = warp_sum(up);
-  if (lane_index() == 0) step.store_neuron(token, slot, expert, neuron, gate, up);
+  if (lane_index() != 0) return;
+  const uint16_t* x = step.x.row<uint16_t>(token);
+  step.store_neuron(token, slot, expert, neuron, with_exceptions<Codec>(gate_matrix, expert, neuron, x, gate),
+                    with_exceptions<Codec>(experts.up, expert, neuron, x, up));
 }
 
 template <class Codec>
@@ -100,6 +107,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const float lane_weight = lane_expert < 0 ? 0 : step.output_weight(token, lane_index());
   const float lane_factor = lane_expert < 0 ? 0 : lane_weight * down.global_scale(lane_expert);
   float sum = lane_expert < 0 ? 0 : lane_weight * down.bias_at(lane_expert, output);
+  if (Codec::kExceptions && lane_expert >= 0) {
+    const uint16_t* neurons = step.neurons.row<uint16_t>(token * step.top_k + lane_index());
+    sum += lane_factor * with_exceptions<Codec>(down, lane_expert, output, neurons, 0);
+  }
   for (int slot = 0; slot < step.top_k; ++slot) {
     const int expert = __shfl_sync(kAllLanes, lane_expert, slot);
     const float factor = __shfl_sync(kAllLanes, lane_factor, slot);

@@ -141,14 +141,14 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
 }  // namespace
 
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
-  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(direct_gate_up<Codec>, {dim3(step.pairs(), plan.tiles), plan.warps, plan.shared_bytes, true}, step,
                     plan);
   });
 }
 
 void launch_down(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
-  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(direct_down<Codec>, {dim3(step.tokens, plan.tiles), plan.warps, plan.shared_bytes, true}, step,
                     plan);
   });

@@ -4,6 +4,8 @@
 
 #include <warpdecode/warpdecode.h>
 
+#include <type_traits>
+
 #include "format/element.h"
 
 namespace wd {
@@ -20,6 +22,7 @@ struct Codec {
   static constexpr bool kScaled = SpanColumns != 0;
   static constexpr wd_dtype kScaleDtype = ScaleDtype;
   static constexpr bool kZeroPoints = ZeroPoints;
+  static constexpr bool kExceptions = std::is_same_v<Element, Packed12Element>;
 };
 
 template <wd_format Id, class CodecType, int BlockRows, int BlockColumns>

@@ -21,7 +21,9 @@ constexpr FormatInfo info_of(Format /*format*/) {
           .block_columns = Format::kBlockColumns,
           .scale_dtype = FormatCodec::kScaleDtype,
           .zero_points = FormatCodec::kZeroPoints,
-          .needs_global_scale = Format::kNeedsGlobalScale};
+          .needs_global_scale = Format::kNeedsGlobalScale,
+          .exceptions = FormatCodec::kExceptions,
+          .column_multiple = FormatCodec::kExceptions ? Packed12Element::kStep : 8};
 }
 
 constexpr auto kInfos = std::apply([](auto... format) { return std::array{info_of(format)...}; }, Formats{});

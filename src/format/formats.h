@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "format/bf16.h"
+#include "format/bf16_packed.h"
 #include "format/fp8.h"
 #include "format/int4.h"
 #include "format/mxfp4.h"
@@ -18,7 +19,7 @@
 
 namespace wd {
 
-using Formats = std::tuple<Bf16, Mxfp8, Fp8Block, Fp8Channel, Fp8Tensor, Mxfp4, Nvfp4, Int4, Int4ZeroPoint>;
+using Formats = std::tuple<Bf16, Mxfp8, Fp8Block, Fp8Channel, Fp8Tensor, Mxfp4, Nvfp4, Int4, Int4ZeroPoint, Bf16Packed>;
 
 // Calls visit(Format{}) for the format with this id.
 template <class Visitor>
@@ -32,6 +33,14 @@ void with_codec(wd_format id, const Visitor& visit) {
   with_format(id, [&]<class Format>(Format) { visit(typename Format::Codec{}); });
 }
 
+// The same for code that serves only what checkpoints store, which leaves out packed BF16.
+template <class Visitor>
+void with_checkpoint_codec(wd_format id, const Visitor& visit) {
+  with_codec(id, [&]<class Codec>(Codec codec) {
+    if constexpr (!Codec::kExceptions) visit(codec);
+  });
+}
+
 // A format's constants, for code that is not a template.
 struct FormatInfo {
   wd_format id;
@@ -43,6 +52,8 @@ struct FormatInfo {
   wd_dtype scale_dtype;  // WD_DTYPE_DEFAULT where the caller chooses
   bool zero_points;
   bool needs_global_scale;
+  bool exceptions;
+  int column_multiple;
 };
 
 std::span<const FormatInfo> all_formats();

@@ -7,21 +7,10 @@
 
 #include "format/codec.h"
 #include "format/dtype.h"
+#include "format/exceptions.h"
+#include "format/plane.h"
 
 namespace wd {
-
-// A value for each (expert, row): strides are in bytes, and never mean "packed".
-struct Plane {
-  const uint8_t* data;
-  int64_t expert_stride;
-  int64_t row_stride;
-
-  [[nodiscard]] WD_HOST_DEVICE const uint8_t* at(int expert, int row) const {
-    // A row stride fits 32 bits, and saying so saves the kernels half of their address arithmetic.
-    return data + static_cast<uint32_t>(expert) * expert_stride +
-           uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(row_stride);
-  }
-};
 
 struct Matrix {
   int rows;
@@ -37,6 +26,7 @@ struct Matrix {
   int block_columns_log2;
   int row_offset;  // of a shard, inside its first scale block
   int column_offset;
+  Exceptions exceptions;
 
   [[nodiscard]] WD_HOST_DEVICE int block_column(int column) const {
     return (column + column_offset) >> block_columns_log2;
@@ -82,13 +72,29 @@ WD_HOST_DEVICE float zero_point_at(const Matrix& matrix, int expert, int row, in
   }
 }
 
+// A row's dot product with `x`, from that of its codes and scales.
+template <class Codec>
+WD_HOST_DEVICE float with_exceptions(const Matrix& matrix, int expert, int row, const uint16_t* x, float dot) {
+  if constexpr (Codec::kExceptions) {
+    return matrix.exceptions.added_to(dot, matrix.exceptions.record(expert, row), x);
+  } else {
+    return dot;
+  }
+}
+
 // Exact when Real is double.
 template <class Codec, class Real = double>
 WD_HOST_DEVICE Real weight_at(const Matrix& matrix, int expert, int row, int column) {
   using Element = typename Codec::Element;
   const float code = Element::decode(code_at<Element>(matrix.weights.at(expert, row), column));
-  return static_cast<Real>(code - zero_point_at<Codec>(matrix, expert, row, column)) *
-         scale_at<Codec>(matrix, expert, row, column) * matrix.global_scale(expert);
+  Real weight = static_cast<Real>(code - zero_point_at<Codec>(matrix, expert, row, column)) *
+                scale_at<Codec>(matrix, expert, row, column);
+  if (Codec::kExceptions && code == 0) {
+    matrix.exceptions.for_each(matrix.exceptions.record(expert, row), [&](int at, uint16_t bits) {
+      if (at == column) weight = bf16_to_float(bits);
+    });
+  }
+  return weight * matrix.global_scale(expert);
 }
 
 }  // namespace wd

@@ -89,6 +89,17 @@ struct Widen<Bf16Element> {
 };
 
 template <>
+struct Widen<Packed12Element> {
+  static constexpr int kWords = Packed12Element::kWords;
+  static constexpr uint32_t kOperand = 0x77807780U;  // 2^112
+
+  static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
+    const auto two = [&](int index) { return multiply_pairs(Packed12Element::pair(words, index), operand); };
+    return {{two(0), two(1), two(2), two(3)}};
+  }
+};
+
+template <>
 struct Widen<E4m3Element> {
   static constexpr int kWords = 2;
   static constexpr uint32_t kOperand = 0x7b807b80U;  // 2^120

@@ -22,6 +22,8 @@ struct MatrixShape {
 };
 
 wd_dtype checked_scale_dtype(const FormatInfo& format, int32_t dtype, const char* owner);
+// `columns` may be a shard that starts at `first_column`.
+void check_columns(const FormatInfo& format, int columns, int first_column, const char* owner);
 Matrix checked_matrix(const wd_projection* projection, const MatrixShape& shape, const char* name);
 
 // Reads sizes and rules, but no tensors: enough for workspace_bytes().

@@ -53,7 +53,34 @@ void add_scales(Matrix& matrix, const wd_projection& given, const MatrixShape& s
                                      ceil_div(shape.rows, 8), grid_columns * kWordBytes, kWordBytes, name);
 }
 
+void add_exceptions(Matrix& matrix, const wd_projection& given, const MatrixShape& shape, const char* name) {
+  constexpr int64_t kRecordBytes = sizeof(ExceptionRecord);
+  constexpr int64_t kLongestList = kWordBytes * std::numeric_limits<uint32_t>::max();
+  const int first_column = shape.neuron_axis == NeuronAxis::kColumns ? given.shard_offset : 0;
+  check_columns(shape.format, shape.columns, first_column, name);
+  require_range(given.exception_list_bytes, 0, kLongestList, {name, "exception_list_bytes"});
+  require_multiple(given.exception_list_bytes, kWordBytes, {name, "exception_list_bytes"});
+  if (given.exception_list_bytes != 0) require_pointer(given.exception_list, kWordBytes, {name, "exception_list"});
+  matrix.exceptions = {
+      .records = checked_plane({given.exceptions, given.exception_expert_stride, given.exception_row_stride,
+                                "exceptions", "exception_expert_stride", "exception_row_stride"},
+                               shape.rows, kRecordBytes, kRecordBytes, name),
+      .list = given.exception_list_bytes != 0 ? static_cast<const uint32_t*>(given.exception_list) : nullptr,
+      .list_size = static_cast<uint32_t>(given.exception_list_bytes / kWordBytes),
+      .first_column = static_cast<uint32_t>(first_column),
+      .columns = static_cast<uint32_t>(shape.columns)};
+}
+
 }  // namespace
+
+void check_columns(const FormatInfo& format, int columns, int first_column, const char* owner) {
+  require(columns % format.column_multiple == 0, "{} has {} columns; {} needs a multiple of {}", owner, columns,
+          format.name, format.column_multiple);
+  require(first_column % format.column_multiple == 0, "{}.shard_offset is {}; {} needs a multiple of {}", owner,
+          first_column, format.name, format.column_multiple);
+  require(!format.exceptions || first_column + columns <= kWidestPackedRow, "{} ends at column {}; {} takes at most {}",
+          owner, first_column + columns, format.name, kWidestPackedRow);
+}
 
 wd_dtype checked_scale_dtype(const FormatInfo& format, int32_t dtype, const char* owner) {
   const Field field{owner, "scale_dtype"};
@@ -69,8 +96,11 @@ Matrix checked_matrix(const wd_projection* projection, const MatrixShape& shape,
   require(format.span != 0 || given.scales == nullptr, "{}.scales is set, but {} has no scales", name, format.name);
   require(format.zero_points || given.zero_points == nullptr, "{}.zero_points is set, but {} has no zero points", name,
           format.name);
+  require(format.exceptions || (given.exceptions == nullptr && given.exception_list == nullptr),
+          "{}.exceptions or its list is set, but {} has no exceptions", name, format.name);
 
   Matrix matrix{};
+  if (format.exceptions) add_exceptions(matrix, given, shape, name);
   matrix.rows = shape.rows;
   matrix.columns = shape.columns;
   matrix.weights =
