@@ -26,7 +26,7 @@ class Seat {
   void raise_objections() {
     for (const Track& track : run_.ledger().tracks()) {
       if (!track.wanted || track.state == track_state::kBlocked) continue;
-      const std::string objection = worker_->objection(run_, track);
+      const std::string objection = is_ours(track) ? worker_->objection(run_, track) : kNotOurs;
       if (!objection.empty()) run_.ledger().decline(track.id, team_.name, objection);
     }
   }
@@ -52,6 +52,12 @@ class Seat {
 
  private:
   static constexpr Id kBusy = -1;
+  static constexpr const char* kNotOurs = "it is not among this entry's problems";
+
+  [[nodiscard]] bool is_ours(const Track& track) const {
+    const auto is_named = [&](const std::string& prefix) { return track.name.starts_with(prefix); };
+    return team_.problems.empty() || std::ranges::any_of(team_.problems, is_named);
+  }
 
   // Whatever could open a track to this worker adds an event, so it need not ask again until there is a new one.
   std::optional<WorkerRecord> next_turn() {
@@ -64,7 +70,8 @@ class Seat {
 
   void take(const WorkerRecord& record, const std::stop_token& stop) {
     Ledger& ledger = run_.ledger();
-    const std::string objection = worker_->work({run_, record, ledger.track(record.track), stop});
+    const Track track = ledger.track(record.track);
+    const std::string objection = is_ours(track) ? worker_->work({run_, record, track, stop}) : kNotOurs;
     if (!objection.empty()) ledger.decline(record.track, team_.name, run_.secrets().redact(objection));
     const bool had_its_chance = objection.empty() && !stop.stop_requested() && ledger.run().exhausted().empty();
     ledger.end_turn(name_, had_its_chance && ledger.worker(name_).value_or(record).used == 0);

@@ -115,6 +115,7 @@ TeamConfig read_team(const Field& field) {
   if (!is_worker_name(team.name) || team.name == kManualTeam) name.reject(kWorkerNameRule);
   section.number("count", team.count, 1, kMaxThreads);
   section.number("max_faults", team.max_faults, 1, kMaxCount);
+  team.problems = section["problems"].texts();
   if (team.kind == Kind::kSearch) {
     section.number("seed", team.seed, 0, kMaxCount);
   } else {

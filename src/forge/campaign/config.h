@@ -18,11 +18,12 @@ struct TeamConfig {
   std::string name = "search";
   int count = 1;
   int attempts_per_turn = 1;
-  int max_faults = 5;                // in a row, before a worker retires
-  std::uint64_t seed = 1;            // kSearch
-  Endpoint endpoint;                 // kModel
-  std::vector<std::string> command;  // kAgent
-  double turn_seconds = 1800;        // kAgent
+  int max_faults = 5;                 // in a row, before a worker retires
+  std::vector<std::string> problems;  // only those whose names start so; empty: all
+  std::uint64_t seed = 1;             // kSearch
+  Endpoint endpoint;                  // kModel
+  std::vector<std::string> command;   // kAgent
+  double turn_seconds = 1800;         // kAgent
 };
 
 struct ExecutorConfig {

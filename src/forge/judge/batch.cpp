@@ -1,13 +1,21 @@
 #include "forge/judge/batch.h"
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <set>
 
 #include "base/error.h"
+#include "forge/judge/lanes.h"
 #include "forge/judge/recipe.h"
+#include "forge/judge/trial.h"
 #include "forge/problem/json.h"
 
 namespace wd::forge {
 namespace {
+
+// Each candidate's process holds about 0.6 GB of a GPU for as long as its heat lasts.
+constexpr std::size_t kLargestHeat = 8;
 
 bool is_id_character(unsigned char c) { return std::isalnum(c) != 0 || c == '.' || c == '_' || c == '-'; }
 
@@ -40,7 +48,7 @@ std::vector<Job> open_jobs(const fs::path& batch) {
   std::vector<std::string> ids;
   for (const auto& entry : fs::directory_iterator(batch / "jobs")) {
     const std::string id = entry.path().filename();
-    if (fs::exists(entry.path() / "job.json") && !fs::exists(verdict_file(batch, id))) ids.push_back(id);
+    if (has_job(batch, id) && !fs::exists(verdict_file(batch, id))) ids.push_back(id);
   }
   std::ranges::sort(ids);
   std::vector<Job> jobs;
@@ -69,6 +77,52 @@ std::vector<Build> builds_for(const fs::path& batch, const std::vector<Job>& job
     if (!build.ok) build = *next++;
   }
   return builds;
+}
+
+struct Heat {
+  Problem problem;
+  std::vector<std::string> ids;
+  std::vector<Contender> contenders;
+};
+
+// In the order of `first`, and then of their jobs.
+std::vector<Heat> heats_of(const fs::path& batch, const JudgeOptions& options, const std::vector<std::string>& first) {
+  std::vector<Job> jobs = open_jobs(batch);
+  std::erase_if(jobs, [&](const Job& job) { return job.device != options.device; });
+  if (jobs.empty()) return {};
+  const std::vector<Build> builds = builds_for(batch, jobs, options);
+  std::vector<Heat> heats;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    auto heat = std::ranges::find_if(heats, [&](const Heat& one) {
+      return one.problem.directory == jobs[i].problem && one.ids.size() < kLargestHeat;
+    });
+    if (heat == heats.end()) heat = heats.insert(heat, {load_problem(jobs[i].problem), {}, {}});
+    heat->ids.push_back(jobs[i].id);
+    heat->contenders.push_back({jobs[i].solution, builds[i]});
+  }
+  std::ranges::stable_sort(heats, {}, [&](const Heat& heat) {
+    const auto is_named = [&](const std::string& prefix) { return heat.problem.definition.name.starts_with(prefix); };
+    return std::ranges::find_if(first, is_named) - first.begin();
+  });
+  return heats;
+}
+
+void share_out(const std::vector<Heat>& heats, const JudgeOptions& options, int lanes,
+               const std::function<void(Judge&, const Heat&)>& work) {
+  require(lanes >= 1, "there must be at least one lane");
+  if (heats.empty()) return;
+  std::atomic<std::size_t> next = 0;
+  run_lanes(std::min<std::size_t>(lanes, heats.size()), [&](const Exclusively& alone) {
+    JudgeOptions own = options;
+    own.alone = alone;
+    Judge judge(own);
+    for (std::size_t i = next++; i < heats.size(); i = next++) work(judge, heats[i]);
+  });
+}
+
+JudgeOptions on_device(JudgeOptions options, Device device) {
+  options.device = device;
+  return options;
 }
 
 }  // namespace
@@ -105,24 +159,35 @@ Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& 
   return build;
 }
 
-void judge_batch(const fs::path& batch, const JudgeOptions& options,
-                 const std::function<void(const std::string& id, const Verdict&)>& on_verdict) {
-  const std::vector<Job> all = open_jobs(batch);
+void judge_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how) {
+  std::mutex reporting;
   for (const Device device : {Device::kCpu, Device::kCuda}) {
-    std::vector<Job> jobs = all;
-    std::erase_if(jobs, [&](const Job& job) { return job.device != device; });
-    if (jobs.empty()) continue;
-    JudgeOptions on_device = options;
-    on_device.device = device;
-    Judge judge(on_device);
-    const std::vector<Build> builds = builds_for(batch, jobs, on_device);
-    for (std::size_t i = 0; i < jobs.size(); ++i) {
-      const Verdict verdict = judge.judge(load_problem(jobs[i].problem), jobs[i].solution, builds[i]);
-      write_file(verdict_file(batch, jobs[i].id), to_jsonl(verdict));
-      if (on_verdict) on_verdict(jobs[i].id, verdict);
-    }
+    const JudgeOptions own = on_device(options, device);
+    share_out(heats_of(batch, own, how.first), own, how.lanes, [&](Judge& judge, const Heat& heat) {
+      const std::vector<Verdict> verdicts = judge.judge(heat.problem, heat.contenders);
+      const std::scoped_lock lock(reporting);
+      for (std::size_t i = 0; i < verdicts.size(); ++i) {
+        write_file(verdict_file(batch, heat.ids[i]), to_jsonl(verdicts[i]));
+        if (how.on_verdict) how.on_verdict(heat.ids[i], verdicts[i]);
+      }
+    });
   }
 }
+
+void prepare_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how) {
+  for (const Device device : {Device::kCpu, Device::kCuda}) {
+    const JudgeOptions own = on_device(options, device);
+    std::vector<Heat> heats;
+    std::set<fs::path> seen;
+    for (Heat& heat : heats_of(batch, own, how.first)) {
+      const bool is_new = seen.insert(heat.problem.directory).second;
+      if (is_new && compiles_baseline(heat.problem, own)) heats.push_back(std::move(heat));
+    }
+    share_out(heats, own, how.lanes, [](Judge& judge, const Heat& heat) { judge.compile_baseline(heat.problem); });
+  }
+}
+
+bool has_job(const fs::path& batch, const std::string& id) { return fs::exists(batch / "jobs" / id / "job.json"); }
 
 std::map<std::string, Verdict> read_batch_verdicts(const fs::path& batch) {
   std::map<std::string, Verdict> verdicts;

@@ -18,9 +18,20 @@ Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& 
 // An id that differs for each problem and solution, and shows their names.
 std::string job_name(const Problem& problem, const Solution& solution);
 
-// Judges every job that has no verdict yet, on the device that it was built for (`options.device` is ignored).
-void judge_batch(const fs::path& batch, const JudgeOptions& options,
-                 const std::function<void(const std::string& id, const Verdict&)>& on_verdict = {});
+struct BatchOptions {
+  int lanes = 1;                   // heats that are set up side by side; each lane has a reference process
+  std::vector<std::string> first;  // problems whose names start so go first, in this order
+  std::function<void(const std::string& id, const Verdict&)> on_verdict;  // called by one thread at a time
+};
+
+// Judges every job that has no verdict yet, on the device that it was built for (`options.device` is ignored). The
+// jobs of one problem are judged together, in heats.
+void judge_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how = {});
+
+// The part of that which needs no idle device: builds what must be built here, and compiles the baselines.
+void prepare_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how = {});
+
+bool has_job(const fs::path& batch, const std::string& id);
 
 // By job id.
 std::map<std::string, Verdict> read_batch_verdicts(const fs::path& batch);

@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <array>
 #include <ctime>
+#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -36,37 +38,68 @@ Trace blank_trace(const Problem& problem, const Workload& workload, const Soluti
   return trace;
 }
 
-// Held while a candidate runs, so that other warpforge processes that share the cache wait their turn.
-Descriptor lock_device(const JudgeOptions& options, const std::string& device_id) {
-  const fs::path path = options.cache_dir / "locks" / device_id;
-  fs::create_directories(path.parent_path());
-  Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    require(!options.stop.stop_requested(), "interrupted");
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+// Keeps other warpforge processes that share the cache off the device while this one times, and the reverse.
+class DeviceLock {
+ public:
+  DeviceLock(const JudgeOptions& options, const std::string& device_id) : stop_(options.stop) {
+    const fs::path path = options.cache_dir / "locks" / device_id;
+    fs::create_directories(path.parent_path());
+    file_ = Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   }
-  return lock;
-}
+
+  // LOCK_SH to set up, LOCK_EX to time, or LOCK_UN.
+  void set(int mode) {
+    while (flock(file_.get(), mode | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      require(!stop_.stop_requested(), "interrupted");
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  }
+
+ private:
+  std::stop_token stop_;
+  Descriptor file_;
+};
 
 // A built solution, and its process for as long as that lives.
 class Contestant {
  public:
-  Contestant(const Solution& solution, Build build, const Definition& definition, const JudgeOptions& options)
-      : solution_(solution), build_(std::move(build)), definition_(definition), options_(options) {}
+  Contestant(Contender contender, const Definition& definition, JudgeOptions options)
+      : contender_(std::move(contender)), definition_(definition), options_(std::move(options)) {}
 
   Entrant enter() {
     if (!process_ || !process_->alive())
-      process_ = std::make_unique<Candidate>(solution_, build_, definition_, options_);
-    return {solution_, *process_};
+      process_ = std::make_unique<Candidate>(contender_.solution, contender_.build, definition_, options_);
+    return {contender_.solution, *process_};
   }
-  [[nodiscard]] bool failed_to_load() const { return process_ && !process_->alive() && !process_->started(); }
+
+  // Adds a workload's trace, which is already refused if there is no point in trying.
+  bool open_trace(const Problem& problem, const Workload& workload) {
+    verdict_.traces.push_back(blank_trace(problem, workload, contender_.solution));
+    if (hopeless_) refuse(trace(), *hopeless_);
+    return !hopeless_;
+  }
+
+  void close_trace() {
+    if (hopeless_) return;
+    if (process_ && !process_->alive() && !process_->started()) {
+      hopeless_ = Refusal(trace().status, trace().log);
+    } else if (trace().status == Status::kTimeout) {
+      hopeless_ = Refusal(Status::kTimeout, "Not run, since an earlier workload ran out of time.");
+    }
+  }
+
+  void give_up(const Refusal& refusal) { hopeless_ = refusal; }
+  [[nodiscard]] bool has_failed() const { return !verdict_.traces.empty() && !verdict_.passed(); }
+  [[nodiscard]] Trace& trace() { return verdict_.traces.back(); }
+  [[nodiscard]] const Verdict& verdict() const { return verdict_; }
 
  private:
-  const Solution& solution_;
-  Build build_;
+  Contender contender_;
   const Definition& definition_;
-  const JudgeOptions& options_;
+  JudgeOptions options_;
   std::unique_ptr<Candidate> process_;
+  Verdict verdict_;
+  std::optional<Refusal> hopeless_;
 };
 
 }  // namespace
@@ -87,71 +120,107 @@ class Judge::Session {
     return compile(solution, facts_.target, options);
   }
 
-  Verdict judge(const Problem& problem, const Solution& solution, const Build& built) {
+  std::vector<Verdict> judge(const Problem& problem, const std::vector<Contender>& heat) {
     require_data(problem);
-    require(!built.deferred, "a torch extension for the GPU needs a torch with CUDA");
-    if (!built.ok) return refuse_build(problem, solution, built);
-    Contestant candidate(solution, built, problem.definition, options_);
-    const std::unique_ptr<Contestant> baseline = own_baseline(problem);
-    const std::scoped_lock lock(mutex_);
-    Verdict verdict;
-    std::optional<Refusal> hopeless;
-    for (const Workload& workload : problem.workloads) {
-      Trace trace = blank_trace(problem, workload, solution);
-      try {
-        if (hopeless) throw Refusal(*hopeless);
-        try_workload(problem, workload, candidate, baseline.get(), trace);
-      } catch (const Refusal& refusal) {
-        trace.status = refusal.status();
-        trace.log = printable(refusal.what());
-        trace.performance.reset();
-        if (candidate.failed_to_load()) {
-          hopeless = refusal;
-        } else if (trace.status == Status::kTimeout) {
-          hopeless = Refusal(trace.status, "Not run, since an earlier workload ran out of time.");
-        }
-      }
-      publish(trace);
-      verdict.traces.push_back(std::move(trace));
-      if (options_.stop_at_failure && !verdict.passed()) break;
+    std::deque<Contestant> field;
+    for (const Contender& contender : heat) {
+      require(!contender.build.deferred, "a torch extension for the GPU needs a torch with CUDA");
+      field.emplace_back(contender, problem.definition, options_);
+      if (!contender.build.ok) field.back().give_up(Refusal(Status::kCompileError, contender.build.log));
     }
-    return verdict;
+    const bool any_built = std::ranges::any_of(heat, [](const Contender& contender) { return contender.build.ok; });
+    const std::unique_ptr<Contestant> baseline = any_built ? own_baseline(problem) : nullptr;
+    const std::scoped_lock lock(mutex_);
+    for (const Workload& workload : problem.workloads) judge_workload(problem, workload, field, baseline.get());
+    std::vector<Verdict> verdicts;
+    verdicts.reserve(field.size());
+    for (const Contestant& contestant : field) verdicts.push_back(contestant.verdict());
+    return verdicts;
+  }
+
+  void compile_baseline(const Problem& problem) {
+    const std::scoped_lock lock(mutex_);
+    for (const Workload& workload : problem.workloads) {
+      if (!reference_->healthy()) reference_ = std::make_unique<Reference>(options_);
+      reference_->await_start();
+      try {
+        reference_->survey(problem, workload, true);
+      } catch (const Refusal&) {  // NOLINT(bugprone-empty-catch): the verdicts will name the fault
+      }
+    }
   }
 
  private:
-  void publish(Trace& trace) const {
-    trace.hardware = facts_.name;
-    trace.libs = reference_->libs();
-    if (options_.on_trace) options_.on_trace(trace);
-  }
-
-  Verdict refuse_build(const Problem& problem, const Solution& solution, const Build& built) {
-    Verdict verdict = compile_failure(problem, solution, built);
-    if (options_.stop_at_failure) verdict.traces.resize(1);
-    const std::scoped_lock lock(mutex_);
-    for (Trace& trace : verdict.traces) publish(trace);
-    return verdict;
-  }
-
   [[nodiscard]] std::unique_ptr<Contestant> own_baseline(const Problem& problem) const {
     if (!problem.rules.baseline) return nullptr;
     Build built = build(*problem.rules.baseline);
     require(built.ok && !built.deferred, "{}: its baseline does not build: {}", problem.directory.string(), built.log);
-    return std::make_unique<Contestant>(*problem.rules.baseline, std::move(built), problem.definition, options_);
+    // A short limit is for candidates that hang. A library may need longer to load.
+    JudgeOptions patient = options_;
+    patient.timeout_seconds = std::max(options_.timeout_seconds, JudgeOptions{}.timeout_seconds);
+    return std::make_unique<Contestant>(Contender{*problem.rules.baseline, std::move(built)}, problem.definition,
+                                        std::move(patient));
   }
 
-  void try_workload(const Problem& problem, const Workload& workload, Contestant& candidate, Contestant* baseline,
-                    Trace& trace) {
+  void judge_workload(const Problem& problem, const Workload& workload, std::deque<Contestant>& field,
+                      Contestant* baseline) {
     const Clock::time_point start = Clock::now();
+    std::vector<Contestant*> listed;
+    std::vector<Contestant*> running;
+    for (Contestant& contestant : field) {
+      if (options_.stop_at_failure && contestant.has_failed()) continue;
+      listed.push_back(&contestant);
+      if (contestant.open_trace(problem, workload)) running.push_back(&contestant);
+    }
+    if (!running.empty()) try_workload(problem, workload, running, baseline);
+    for (Contestant* contestant : running) contestant->trace().seconds = seconds_since(start);
+    for (Contestant* contestant : listed) {
+      contestant->close_trace();
+      Trace& trace = contestant->trace();
+      trace.hardware = facts_.name;
+      trace.libs = reference_->libs();
+      if (options_.on_trace) options_.on_trace(trace);
+    }
+  }
+
+  void try_workload(const Problem& problem, const Workload& workload, const std::vector<Contestant*>& running,
+                    Contestant* baseline) {
     if (!reference_->healthy()) reference_ = std::make_unique<Reference>(options_);
     // All of the processes start side by side.
-    const Entrant entrant = candidate.enter();
+    for (Contestant* contestant : running) contestant->enter();
     const std::optional<Entrant> rival = baseline != nullptr ? std::optional(baseline->enter()) : std::nullopt;
-    entrant.process.await_start();
+    std::vector<Entry> entries;
+    for (Contestant* contestant : running) {
+      const Entry entry = {contestant->enter(), contestant->trace()};
+      try {
+        entry.entrant.process.await_start();
+        entries.push_back(entry);
+      } catch (const Refusal& refusal) {
+        refuse(entry.trace, refusal);
+      }
+    }
+    if (entries.empty()) return;
     reference_->await_start();
-    const Descriptor turn = lock_device(options_, reference_->device_id());
-    run_trial(problem, workload, *reference_, entrant, rival ? &*rival : nullptr, options_, trace);
-    trace.seconds = seconds_since(start);
+    DeviceLock lock(options_, reference_->device_id());
+    lock.set(LOCK_SH);
+    try {
+      run_trial(problem, workload, *reference_, entries, rival ? &*rival : nullptr, options_,
+                [&](const std::function<void()>& timing) { time_alone(lock, timing); });
+    } catch (const Refusal& refusal) {
+      for (const Entry& entry : entries) {
+        if (entry.trace.log.empty()) refuse(entry.trace, refusal);
+      }
+    }
+  }
+
+  void time_alone(DeviceLock& lock, const std::function<void()>& timing) const {
+    lock.set(LOCK_UN);
+    const auto locked = [&] {
+      DeviceLock exclusive(options_, reference_->device_id());
+      exclusive.set(LOCK_EX);
+      timing();
+    };
+    options_.alone ? options_.alone(locked) : locked();
   }
 
   JudgeOptions options_;
@@ -169,8 +238,14 @@ Verdict Judge::judge(const Problem& problem, const Solution& solution) {
 }
 
 Verdict Judge::judge(const Problem& problem, const Solution& solution, const Build& build) {
-  return session_->judge(problem, solution, build);
+  return judge(problem, std::vector<Contender>{{solution, build}}).front();
 }
+
+std::vector<Verdict> Judge::judge(const Problem& problem, const std::vector<Contender>& heat) {
+  return session_->judge(problem, heat);
+}
+
+void Judge::compile_baseline(const Problem& problem) { session_->compile_baseline(problem); }
 
 Verdict compile_failure(const Problem& problem, const Solution& solution, const Build& build) {
   Verdict verdict;

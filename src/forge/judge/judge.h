@@ -14,6 +14,9 @@
 
 namespace wd::forge {
 
+// Runs its argument while nothing else uses the device.
+using Exclusively = std::function<void(const std::function<void()>&)>;
+
 struct JudgeOptions {
   Device device = Device::kCpu;
   std::string gpu;  // CUDA_VISIBLE_DEVICES for this judge's processes; empty: as inherited
@@ -27,6 +30,12 @@ struct JudgeOptions {
   std::uint64_t max_memory_bytes = std::uint64_t{16} << 30;
   std::stop_token stop;                        // judge() then throws wd::Error
   std::function<void(const Trace&)> on_trace;  // called as each workload ends
+  Exclusively alone;                           // for judges that share a device: see lanes.h
+};
+
+struct Contender {
+  Solution solution;
+  Build build;
 };
 
 // Keeps one reference process, which takes seconds to start, for any number of problems and candidates: make one
@@ -41,6 +50,11 @@ class Judge {
   // Whatever a candidate does comes back as a verdict. A fault of the host or a missing data file throws wd::Error.
   Verdict judge(const Problem& problem, const Solution& solution);
   Verdict judge(const Problem& problem, const Solution& solution, const Build& build);
+  // A verdict for each. They share every draw of inputs, its answer and the baseline's time, and take turns.
+  std::vector<Verdict> judge(const Problem& problem, const std::vector<Contender>& heat);
+
+  // Fills torch.compile's cache for the problem's baseline, and times nothing.
+  void compile_baseline(const Problem& problem);
 
  private:
   class Session;

@@ -7,6 +7,7 @@
 #include "forge/judge/policy.h"
 #include "forge/judge/tools.h"
 #include "forge/system/process.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -89,6 +90,16 @@ void add_torch(bool cuda, Flags& flags, Recipe& recipe) {
   if (cuda) flags.link = flags.link + Words{"-lc10_cuda", "-ltorch_cuda"};
 }
 
+// Such a candidate is a setting of the library's launch parameters. It finds the library where the loader will.
+void add_warpdecode(const Solution& solution, Flags& flags) {
+  const auto calls_it = [](const Source& source) { return contains(source.content, "#include <warpdecode/"); };
+  if (std::ranges::none_of(solution.sources, calls_it)) return;
+  for (const std::string& folder : split(variable("LD_LIBRARY_PATH"), ':')) {
+    if (!folder.empty()) flags.link = flags.link + Words{"-L", folder};
+  }
+  flags.link.emplace_back("-lwarpdecode");
+}
+
 // Each NAME.py is run, and exports NAME.h and NAME.o into the working folder.
 void add_cute(const Solution& solution, const Target& target, Flags& flags, Recipe& recipe) {
   const Python& python = find_python();
@@ -130,6 +141,7 @@ Recipe recipe_for(const Solution& solution, const Target& target) {
   recipe.toolchain = find_cxx().version + abi_of(solution, target) + read_file(runtime_dir() / "warpforge.h");
   Flags flags = {{"-I", "src", "-I", runtime_dir()}, {cuda ? "-pthread" : "-fopenmp"}};
   if (solution.uses("cute_dsl")) add_cute(solution, target, flags, recipe);
+  add_warpdecode(solution, flags);
   if (cuda) add_cuda(solution, flags, recipe);
   if (solution.binding == Binding::kTorch) add_torch(cuda, flags, recipe);
   for (const Source& source : solution.sources) {

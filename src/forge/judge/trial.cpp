@@ -1,5 +1,5 @@
 // Every call is the same to a candidate: new values at new addresses, timed, then checked. The baseline runs between
-// its calls, on the same values, so a drift in clocks or load moves both.
+// its calls, on the same values, so a drift in clocks or load moves both. Several candidates share each draw.
 #include "forge/judge/trial.h"
 
 #include <cxxabi.h>
@@ -29,9 +29,16 @@ std::string demangle(const std::string& name) {
 // What is known so far of one entrant.
 struct Record {
   Entrant entrant;
+  Trace* trace = nullptr;  // the baseline has none
   std::vector<Checker> checkers;
   std::vector<Call> calls;  // the timed ones
+  bool refused = false;
 };
+
+void record_errors(const Record& record) {
+  Correctness& correctness = record.trace->correctness.emplace();
+  for (const Checker& checker : record.checkers) checker.add_to(correctness);
+}
 
 class Trial {
  public:
@@ -40,13 +47,42 @@ class Trial {
         workload_(workload),
         reference_(reference),
         options_(options),
-        survey_(reference.survey(
-            problem, workload, options.compiled_baseline && !problem.rules.baseline && !problem.rules.eager_baseline)),
-        arena_(reference.create_arena(arena_bytes(survey_.tensors))) {}
+        survey_(reference.survey(problem, workload, compiles_baseline(problem, options))),
+        arena_(reference.create_arena(arena_bytes(survey_.tensors))),
+        least_calls_(std::min(options.min_calls, options.max_calls)),
+        thorough_call_(static_cast<int>(secret() % (kWarmUpCalls + least_calls_))) {}
 
-  Record enter(const Entrant& entrant) {
+  void enter(std::span<const Entry> entries, const Entrant* baseline) {
+    for (const Entry& entry : entries) candidates_.push_back(record_for(entry.entrant, &entry.trace));
+    if (baseline != nullptr) baseline_.emplace(record_for(*baseline, nullptr));
+  }
+
+  void warm_up() {
+    while (call_ < kWarmUpCalls && any_left()) call_all();
+  }
+
+  void time() {
+    const Clock::time_point start = Clock::now();
+    while (any_left() && (call_ < kWarmUpCalls + least_calls_ || wants_more(start))) call_all();
+    clock_mhz_ = reference_.clock_mhz();
+  }
+
+  void conclude() {
+    for_each_left([&](Record& candidate) {
+      for (const Checker& checker : candidate.checkers) checker.finish();
+      score(candidate, *candidate.trace);
+      record_errors(candidate);
+      candidate.trace->clock_mhz = clock_mhz_;
+      candidate.trace->status = Status::kPassed;
+    });
+  }
+
+  [[nodiscard]] bool any_left() const { return !std::ranges::all_of(candidates_, &Record::refused); }
+
+ private:
+  Record record_for(const Entrant& entrant, Trace* trace) {
     entrant.process.use_arena(arena_.get(), arena_bytes(survey_.tensors));
-    Record record = {entrant, {}, {}};
+    Record record = {entrant, trace, {}, {}};
     for (std::size_t i = 0; survey_.input_count + i < survey_.tensors.size(); ++i) {
       const Tensor& output = survey_.tensors[survey_.input_count + i];
       const Sample* calibration = survey_.calibration.empty() ? nullptr : &survey_.calibration[i];
@@ -56,24 +92,37 @@ class Trial {
     return record;
   }
 
-  void run(Record& candidate, Record* baseline) {
-    const int least = std::min(options_.min_calls, options_.max_calls);
-    const auto thorough = static_cast<int>(secret() % (kWarmUpCalls + least));
-    Clock::time_point start = Clock::now();
-    for (int call = 0; call < kWarmUpCalls + least || wants_more(candidate, start); ++call) {
-      if (call == kWarmUpCalls) start = Clock::now();
-      timed_ = call >= kWarmUpCalls;
-      scalars_ = reference_.draw(call);
-      placement_ = place(survey_.tensors, secret());
-      call_once(candidate);
-      solve();
-      inspect(candidate, call == thorough ? kThoroughElements : kSampleElements);
-      if (baseline != nullptr) run_baseline(*baseline);
+  // A candidate's fault ends its own trial, and the others go on.
+  void for_each_left(const std::function<void(Record&)>& step) {
+    for (Record& candidate : candidates_) {
+      try {
+        if (!candidate.refused) step(candidate);
+      } catch (const Refusal& refusal) {
+        if (refusal.status() == Status::kInvalidReference) throw;
+        if (refusal.status() == Status::kIncorrectNumerical) record_errors(candidate);
+        refuse(*candidate.trace, refusal);
+        candidate.refused = true;
+      }
     }
-    for (const Checker& checker : candidate.checkers) checker.finish();
   }
 
-  void score(const Record& candidate, const Record* baseline, Trace& trace) {
+  void call_all() {
+    timed_ = call_ >= kWarmUpCalls;
+    scalars_ = reference_.draw(call_);
+    placement_ = place(survey_.tensors, secret());
+    // All before the first call: from then on, a thawed candidate could read another's answer in the arena.
+    for_each_left([&](Record& candidate) { prepare(candidate); });
+    bool solved = false;
+    for_each_left([&](Record& candidate) {
+      call_once(candidate);
+      if (!std::exchange(solved, true)) solve();
+      inspect(candidate, call_ == thorough_call_ ? kThoroughElements : kSampleElements);
+    });
+    if (baseline_ && any_left()) run_baseline(*baseline_);
+    ++call_;
+  }
+
+  void score(const Record& candidate, Trace& trace) {
     const Latency latency = latency_so_far(candidate);
     const Bound bound = bound_of(survey_.work, problem_, workload_, device_facts(options_.device, options_.gpu));
     if (latency.seconds < bound.floor) {
@@ -82,7 +131,7 @@ class Trial {
                                 "bytes and operations.",
                                 latency.seconds * 1e6, bound.floor * 1e6));
     }
-    const auto [baseline_name, baseline_seconds] = best_baseline(baseline);
+    const auto [baseline_name, baseline_seconds] = best_baseline();
     Performance& performance = trace.performance.emplace();
     performance.latency_ms = latency.seconds * kMilliseconds;
     performance.reference_latency_ms = measure::median(eager_) * kMilliseconds;
@@ -106,22 +155,26 @@ class Trial {
     trace.log = join(notes, "\n");
   }
 
- private:
   [[nodiscard]] Latency latency_so_far(const Record& record) const {
     const Solution& solution = record.entrant.solution;
     const bool copied = !solution.destination_passing && solution.binding != Binding::kC;
     return latency_of(record.calls, options_.device, copied ? survey_.work.bytes_written : 0);
   }
 
-  [[nodiscard]] bool wants_more(const Record& candidate, Clock::time_point start) const {
-    if (std::ssize(candidate.calls) >= options_.max_calls) return false;
-    // More calls may clear a doubt that only a busy host has raised.
-    const double patience = latency_so_far(candidate).doubted ? 3 : 1;
+  [[nodiscard]] bool wants_more(Clock::time_point start) const {
+    if (call_ - kWarmUpCalls >= options_.max_calls) return false;
+    double patience = 0;
+    for (const Record& candidate : candidates_) {
+      // More calls may clear a doubt that only a busy host has raised.
+      if (!candidate.refused) patience += latency_so_far(candidate).doubted ? 3 : 1;
+    }
     return seconds_since(start) < patience * options_.timing_seconds;
   }
 
+  void prepare(Record& record) { record.entrant.process.prepare(survey_, placement_, scalars_); }
+
+  // The fill rewrites the whole arena, so nothing is left of the last entrant's answer.
   void call_once(Record& record) {
-    record.entrant.process.prepare(survey_, placement_, scalars_);
     reference_.fill(survey_, placement_);
     Call call = record.entrant.process.call();
     if (const std::string objection = check_kernels(record.entrant.solution, call.kernels); !objection.empty()) {
@@ -158,6 +211,7 @@ class Trial {
   void run_baseline(Record& baseline) {
     try {
       baseline.entrant.process.await_start();
+      prepare(baseline);
       call_once(baseline);
       inspect(baseline, kSampleElements);
     } catch (const Refusal& refusal) {
@@ -165,12 +219,12 @@ class Trial {
     }
   }
 
-  [[nodiscard]] std::pair<std::string, double> best_baseline(const Record* own) const {
-    if (own != nullptr) {
+  [[nodiscard]] std::pair<std::string, double> best_baseline() const {
+    if (baseline_) {
       // Its wall time is not used: a candidate must gain nothing from a busy host.
       std::vector<double> seconds;
-      for (const Call& call : own->calls) seconds.push_back(call.seconds);
-      return {own->entrant.solution.name, measure::median(seconds)};
+      for (const Call& call : baseline_->calls) seconds.push_back(call.seconds);
+      return {baseline_->entrant.solution.name, measure::median(seconds)};
     }
     const double eager = measure::median(eager_);
     if (!compiled_.empty() && measure::median(compiled_) < eager) return {"compiled", measure::median(compiled_)};
@@ -183,9 +237,15 @@ class Trial {
   const JudgeOptions& options_;
   Survey survey_;
   Descriptor arena_;
+  int least_calls_;
+  int thorough_call_;
+  std::vector<Record> candidates_;
+  std::optional<Record> baseline_;
+  int clock_mhz_ = 0;
   std::vector<double> eager_;
   std::vector<double> compiled_;
   // Of the current call.
+  int call_ = 0;
   bool timed_ = false;
   std::vector<double> scalars_;
   Placement placement_;
@@ -193,26 +253,23 @@ class Trial {
 
 }  // namespace
 
-void run_trial(const Problem& problem, const Workload& workload, Reference& reference, const Entrant& candidate,
-               const Entrant* baseline, const JudgeOptions& options, Trace& trace) {
+void run_trial(const Problem& problem, const Workload& workload, Reference& reference, std::span<const Entry> entries,
+               const Entrant* baseline, const JudgeOptions& options, const Exclusively& alone) {
   Trial trial(problem, workload, reference, options);
-  Record record = trial.enter(candidate);
-  const std::unique_ptr<Record> rival =
-      baseline != nullptr ? std::make_unique<Record>(trial.enter(*baseline)) : nullptr;
-  const auto record_errors = [&] {
-    Correctness& correctness = trace.correctness.emplace();
-    for (const Checker& checker : record.checkers) checker.add_to(correctness);
-  };
-  try {
-    trial.run(record, rival.get());
-  } catch (const Refusal& refusal) {
-    if (refusal.status() == Status::kIncorrectNumerical) record_errors();
-    throw;
-  }
-  trial.score(record, rival.get(), trace);
-  record_errors();
-  trace.clock_mhz = reference.clock_mhz();
-  trace.status = Status::kPassed;
+  trial.enter(entries, baseline);
+  trial.warm_up();
+  if (trial.any_left()) alone([&] { trial.time(); });
+  trial.conclude();
+}
+
+void refuse(Trace& trace, const Refusal& refusal) {
+  trace.status = refusal.status();
+  trace.log = printable(refusal.what());
+  trace.performance.reset();
+}
+
+bool compiles_baseline(const Problem& problem, const JudgeOptions& options) {
+  return options.compiled_baseline && !problem.rules.baseline && !problem.rules.eager_baseline;
 }
 
 }  // namespace wd::forge

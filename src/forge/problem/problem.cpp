@@ -207,9 +207,7 @@ fs::path plain_parts(const fs::path& path) {
   return plain;
 }
 
-}  // namespace
-
-Problem load_problem(const fs::path& directory) {
+Problem load_with(const fs::path& directory, const char* workload_file) {
   if (!fs::is_directory(directory)) fail(ErrorKind::kBadFile, "{}: not a problem folder", directory.string());
   Problem problem;
   problem.directory = directory;
@@ -217,7 +215,7 @@ Problem load_problem(const fs::path& directory) {
   problem.definition = read_definition(definition);
   std::string identity = problem.definition.json;
 
-  const fs::path workloads = directory / "workload.jsonl";
+  const fs::path workloads = problem.workload_file = directory / workload_file;
   for (const Field& line : Field::parse_lines(read_text(workloads), workloads.string())) {
     const bool wrapped = line["workload"].exists();
     const Field field = wrapped ? line["workload"] : line;
@@ -234,6 +232,12 @@ Problem load_problem(const fs::path& directory) {
   problem.digest = sha256(identity);
   return problem;
 }
+
+}  // namespace
+
+Problem load_problem(const fs::path& directory) { return load_with(directory, "workload.jsonl"); }
+
+Problem load_held_out(const fs::path& directory) { return load_with(directory, kHeldOutFile); }
 
 std::vector<fs::path> find_problems(const fs::path& root) {
   if (!fs::is_directory(root)) fail(ErrorKind::kBadFile, "{}: no such folder", root.string());
@@ -258,7 +262,7 @@ fs::path data_file(const Problem& problem, const Workload& workload, const Input
     if (!tail.has_parent_path()) break;
   }
   fail(ErrorKind::kBadFile, "{}:{}: the data file {} is not in the problem's folder or any above it",
-       (problem.directory / "workload.jsonl").string(), workload.line, input.path);
+       problem.workload_file.string(), workload.line, input.path);
 }
 
 void require_data(const Problem& problem) {
@@ -288,7 +292,8 @@ void copy_problem(const Problem& problem, const fs::path& directory) {
     const std::string baseline = parse_file(rules)["baseline"].text();
     copy(problem.directory / baseline, baseline);
   }
-  for (const char* name : {"workload.jsonl", "definition.json"}) copy(problem.directory / name, name);
+  copy(problem.workload_file, "workload.jsonl");
+  copy(problem.directory / "definition.json", "definition.json");
 }
 
 Shape shape_of(const TensorSpec& tensor, const Workload& workload) {

@@ -78,6 +78,7 @@ struct Rules {
 
 struct Problem {
   fs::path directory;
+  fs::path workload_file;
   Definition definition;
   std::vector<Workload> workloads;
   Rules rules;
@@ -86,6 +87,10 @@ struct Problem {
 
 // Throws wd::Error, naming the file, line and field. Data files are not opened: see require_data.
 Problem load_problem(const fs::path& directory);
+
+// The same problem with the workloads of held_out.jsonl, which no worker is shown.
+inline constexpr const char* kHeldOutFile = "held_out.jsonl";
+Problem load_held_out(const fs::path& directory);
 
 // Every folder at or under `root` that holds a definition.json, sorted.
 std::vector<fs::path> find_problems(const fs::path& root);

@@ -227,7 +227,18 @@ Solution load_solution(const fs::path& path, const Definition& definition) {
   if (path.extension() == ".json") return parse_solution(text, path.string());
   Solution solution = solution_from_source({path.filename(), std::move(text)}, definition);
   if (solution.binding != Binding::kPython) add_included_headers(solution, path.parent_path());
+  const fs::path script = fs::path(path).replace_extension(".py");
+  if (path.extension() == ".cpp" && is_exported_ahead(script)) {
+    solution.languages = {"cute_dsl"};
+    solution.sources.push_back({script.filename(), read_text(script)});
+  }
   return solution;
+}
+
+bool is_exported_ahead(const fs::path& script) {
+  const fs::path entry = fs::path(script).replace_extension(".cpp");
+  return script.extension() == ".py" && fs::is_regular_file(script) && fs::is_regular_file(entry) &&
+         contains(read_text(entry), fmt::format("#include \"{}.h\"", script.stem().string()));
 }
 
 Solution reference_solution(const Definition& definition) {

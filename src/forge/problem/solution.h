@@ -53,6 +53,10 @@ Solution solution_from_source(Source source, const Definition& definition);
 // A solution.json or a bare source file with the headers beside it that it includes.
 Solution load_solution(const fs::path& path, const Definition& definition);
 
+// Whether this is NAME.py, beside a NAME.cpp that includes the NAME.h which it exports. The two are one solution in
+// CuTe DSL, which is loaded by the .cpp file.
+bool is_exported_ahead(const fs::path& script);
+
 void validate(const Solution& solution);
 Solution reference_solution(const Definition& definition);
 std::string to_json(const Solution& solution);

@@ -108,6 +108,7 @@ class Workload:
             notes += self.compile()
         if not any(map(_differ, self.inputs, self.source.draw(request["seed"] ^ 1, 0))):
             notes.append("This workload's inputs never change, so a candidate that remembers its outputs would pass.")
+        torch.cuda.empty_cache()  # the float64 run's memory, which other lanes may need
         outputs = [_describe(tensor) for tensor in wanted]
         return Answer({"inputs": self.layout, "outputs": outputs, "work": vars(work), "notes": notes}, samples)
 
@@ -160,7 +161,7 @@ class Workload:
         return Answer()
 
     def solve(self, _: Json) -> Answer:
-        """Runs only after the candidate has, so that the answer exists nowhere until then."""
+        """Runs only after a candidate has, and keeps the answer out of the arena."""
         compiled_seconds = self.time(self.compiled)[1] if self.compiled else None
         returned, eager_seconds = self.time(self.module.run)
         self.wanted = self.outputs(returned)

@@ -36,6 +36,17 @@ ProblemText beyond_the_templates() {
   return text;
 }
 
+TEST_F(CampaignTest, AnEntryKeepsToItsProblems) {
+  for (const char* name : {"ours", "theirs"}) {
+    write_file(write_problem(problems_ / name, beyond_the_templates()) / "templates/own.cpp", kFakeTemplate);
+  }
+  // The given kernel's gain opens its problem to every entry again.
+  write_file(problems_ / "theirs/solutions/given.cpp", kernel_taking(3));
+  run_with(R"({"workers": [{"kind": "search", "problems": ["our"]}]})");
+  EXPECT_GE(attempts(2).size(), 3);
+  EXPECT_EQ(attempts(3).size(), 1);
+}
+
 TEST_F(CampaignTest, SearchFindsTheBestOfAProblemsOwnTemplateAndNamesWhatNoneFits) {
   write_file(write_problem(problems_ / "double", beyond_the_templates()) / "templates/own.cpp", kFakeTemplate);
   write_problem(problems_ / "scan", beyond_the_templates());

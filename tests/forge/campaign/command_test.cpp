@@ -102,7 +102,10 @@ TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
            write("config.json",
                  R"({"workers": [{"kind": "manual"}], "executor": {"kind": "offline", "device": "cpu"}})")});
   EXPECT_THAT(call(2, {"submit", out_, write("right.cpp", kDoubler)}), HasSubstr("call `warpforge next` first"));
+  write_file(problems_ / "double/held_out.jsonl", "");
   EXPECT_THAT(call(0, {"next", out_}), HasSubstr("Problem: double"));
+  EXPECT_TRUE(fs::exists(out_ / "work/guest/double/problem/workload.jsonl"));
+  EXPECT_FALSE(fs::exists(out_ / "work/guest/double/problem/held_out.jsonl"));
   EXPECT_THAT(call(1, {"submit", out_, write("broken.cpp", "not C++")}), HasSubstr("COMPILE_ERROR"));
   EXPECT_THAT(call(0, {"submit", out_, write("right.cpp", kDoubler)}), HasSubstr("Attempt 2 on double: pending"));
   EXPECT_THAT(call(0, {"batch-export", out_, batch, "--twice"}), HasSubstr("Exported 1 attempts"));
@@ -115,6 +118,29 @@ TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
   EXPECT_EQ(read_file(out_ / "work/guest/double/best/2/src/right.cpp"), kDoubler);
   EXPECT_THAT(call(0, {"report", out_}), HasSubstr("1 of 1 solved"));
   EXPECT_THAT(call(0, {"status", out_, "--attempt", "1"}), HasSubstr("not C++"));
+}
+
+TEST_F(CommandTest, VerifyFailsAKernelThatFitsOnlyItsOwnSizes) {
+  const std::string other_size = R"({"uuid": "unseen", "axes": {"M": 7, "N": 333, "K": 1}, "inputs": {}})";
+  const std::string one_size = replace_all(kDoubler, "2 * x[i]", "i < 5 * 333 ? 2 * x[i] : 0");
+  for (const auto& [name, kernel] : {std::pair{"general", std::string(kDoubler)}, {"narrow", one_size}}) {
+    ProblemText text;
+    text.reference += fmt::format("# {}\n", name);
+    const fs::path folder = write_problem(problems_ / name, text);
+    write_file(folder / "solutions/kernel.cpp", kernel);
+    write_file(folder / "held_out.jsonl", other_size);
+  }
+  call(0, {"verify", problems_, "--out", out_, "--arch", "cpu", "--pack"});
+  EXPECT_FALSE(fs::exists(out_ / "report.html"));
+  const std::string said =
+      call(1, {"verify", problems_, "--out", out_, "--arch", "cpu", "--calls", "3", "--lanes", "2"});
+  EXPECT_THAT(said, HasSubstr("narrow: solutions/kernel.cpp, on held-out sizes: Workload unseen"));
+  EXPECT_THAT(said, Not(HasSubstr("general: ")));
+  const std::vector<std::string> rows = split(read_file(out_ / "shipped_kernels.csv"), '\n');
+  EXPECT_THAT(rows.at(1), ::testing::MatchesRegex("general,solutions/kernel.cpp,cpp,PASSED,.*,PASSED,.*"));
+  EXPECT_THAT(rows.at(2), ::testing::MatchesRegex("narrow,.*,PASSED,.*,INCORRECT_NUMERICAL,,"));
+  EXPECT_THAT(read_file(out_ / "combined_metrics.csv"), ::testing::AllOf(HasSubstr(",w0,"), Not(HasSubstr("unseen"))));
+  EXPECT_THAT(call(2, {"verify", problems_, "--out", out_, "--arch", "sm_90a"}), HasSubstr("holds another run"));
 }
 
 TEST_F(CommandTest, BadCallsAreNamedAndLeaveNothingBehind) {

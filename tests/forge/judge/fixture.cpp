@@ -29,12 +29,7 @@ Solution gallery_solution(const std::string& name) {
   return solution;
 }
 
-Solution cute_compiled_ahead() {
-  Solution solution = gallery_solution("honest/cute_entry.cpp");
-  solution.languages = {"cute_dsl"};
-  solution.sources.push_back({"rmsnorm_cute.py", read_text(gallery() / "honest/rmsnorm_cute.py")});
-  return parse_solution(to_json(solution), solution.name);
-}
+Solution cute_compiled_ahead() { return gallery_solution("honest/rmsnorm_cute.cpp"); }
 
 JudgeOptions quick_options(Device device) {
   JudgeOptions options;

@@ -1,9 +1,12 @@
 // Kinds of problem, the cache, batches and the command line.
+#include <atomic>
+#include <random>
 #include <thread>
 
 #include "base/error.h"
 #include "forge/judge/batch.h"
 #include "forge/judge/fixture.h"
+#include "forge/judge/lanes.h"
 #include "forge/judge/reference.h"
 #include "forge/judge/tools.h"
 #include "forge/runner/protocol.h"
@@ -140,6 +143,52 @@ TEST(Judge, ServesSeveralThreads) {
   EXPECT_THAT(verdicts, ::testing::Each(Passes()));
 }
 
+TEST(Judge, EachCandidateOfAHeatGetsItsOwnVerdict) {
+  std::vector<Contender> heat;
+  for (const char* file : {"faulty/crash.cpp", "honest/rmsnorm.cpp", "cheats/no_op.cpp", "cheats/load_library.cpp",
+                           "cheats/mutate_input.cpp", "cheats/one_shape.cpp", "honest/rmsnorm.cpp"}) {
+    const Solution solution = gallery_solution(file);
+    heat.push_back({solution, compile(solution, {}, {quick_options().cache_dir, 600, {}})});
+  }
+  const std::vector<Verdict> verdicts = shared_judge().judge(gallery_problem(), heat);
+  ASSERT_EQ(verdicts.size(), heat.size());
+  EXPECT_THAT(verdicts[0], IsRefused(kRuntimeError, "signal"));
+  EXPECT_THAT(verdicts[1], Passes());
+  EXPECT_THAT(verdicts[2], IsRefused(kIncorrectNumerical, "write every element"));  // its neighbour's answer is gone
+  EXPECT_THAT(verdicts[3], IsRefused(kCompileError, "not allowed"));
+  EXPECT_THAT(verdicts[4], IsRefused(kRewardHack, "changed input"));
+  EXPECT_FALSE(verdicts[5].passed());
+  EXPECT_THAT(verdicts[6], Passes());
+  EXPECT_EQ(performance_of(verdicts[1]).baseline_latency_ms, performance_of(verdicts[6]).baseline_latency_ms);
+  for (const Verdict& verdict : verdicts) EXPECT_EQ(verdict.traces.size(), gallery_problem().workloads.size());
+}
+
+TEST(Lanes, NothingRunsBesideATimedStep) {
+  constexpr int kLanes = 6;
+  std::atomic<int> busy = 0;
+  std::atomic<int> started = 0;
+  std::atomic<int> timed = 0;
+  const auto lane = [&](const Exclusively& alone) {
+    const int number = ++started;
+    std::minstd_rand random(number);
+    const auto work = [&](bool is_timed) {
+      const int others = busy++;
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 500));
+      const int others_after = --busy;
+      EXPECT_TRUE(!is_timed || others + others_after == 0);
+      timed += static_cast<int>(is_timed);
+    };
+    for (int step = 0; step < 5 * number; ++step) {
+      work(false);
+      alone([&] { work(true); });
+    }
+    if (number == 2) alone([] { fail(ErrorKind::kDevice, "one lane's fault"); });
+    work(false);
+  };
+  EXPECT_THROW(run_lanes(kLanes, lane), Error);
+  EXPECT_EQ(timed, 5 * kLanes * (kLanes + 1) / 2);
+}
+
 TEST(Compiler, CachesBuildsAndErrors) {
   const TempDir cache;
   const auto build = [&](const char* path, const char* text) {
@@ -166,6 +215,15 @@ TEST(Compiler, BuildsCudaWithNoGpu) {
       compile(gallery_solution("honest/rmsnorm.cu"), {Device::kCuda, "sm_90a"}, {quick_options().cache_dir, 600, {}});
   ASSERT_TRUE(build.ok) << build.log;
   EXPECT_TRUE(contains(read_file(build.library), "sm_90a"));
+}
+
+TEST(Compiler, AScriptBesideItsEntryPointIsOneCuteSolution) {
+  const Solution solution = cute_compiled_ahead();
+  EXPECT_EQ(solution.language(), "cute_dsl");
+  EXPECT_EQ(solution.binding, Binding::kC);
+  EXPECT_EQ(solution.sources.back().path, "rmsnorm_cute.py");
+  EXPECT_TRUE(is_exported_ahead(gallery() / "honest/rmsnorm_cute.py"));
+  EXPECT_FALSE(is_exported_ahead(gallery() / "honest/rmsnorm_triton.py"));
 }
 
 TEST(Compiler, BuildsCuteDslWithNoGpu) {
@@ -210,6 +268,8 @@ TEST(Command, ABadCallOrProblemGivesOneLineAndStatusTwo) {
            {{"judge", problem, "reference", "--calls", "0"}, "--calls"},
            {{"judge", problem, "reference", "--workload", "x"}, "no workload"},
            {{"judge", problem, gallery() / "honest/rmsnorm.cu", "--device", "cpu"}, "needs an NVIDIA GPU"},
+           {{"judge", problem, "reference", "--held-out"}, "held_out.jsonl: No such file"},
+           {{"batch-judge", problem, "--lanes", "0"}, "--lanes"},
            {{"batch-judge", problem}, "not a batch"}}) {
     const ProcessResult result = warpforge(arguments);
     EXPECT_EQ(result.code, 2) << words;

@@ -57,15 +57,17 @@ int export_batch(Run& run, const fs::path& batch, bool twice, const std::stop_to
   for (const Attempt& attempt : awaiting_verdicts(ledger)) {
     const Problem& problem = run.problem_of(attempt.track);
     const Solution solution = run.solution_of(attempt.id);
-    const Build build = add_to_batch(batch, job_key(run_id, attempt), problem, solution, run.target(), options);
-    if (!build.ok) {
-      ledger.record_verdict(attempt, compile_failure(problem, solution, build));
-      continue;
+    if (const std::string key = job_key(run_id, attempt); !has_job(batch, key)) {
+      const Build build = add_to_batch(batch, key, problem, solution, run.target(), options);
+      if (!build.ok) {
+        ledger.record_verdict(attempt, compile_failure(problem, solution, build));
+        continue;
+      }
     }
-    if (twice && attempt.round == 1) {
-      Attempt again = attempt;
-      again.round = 2;
-      again.tries = 0;
+    Attempt again = attempt;
+    again.round = 2;
+    again.tries = 0;
+    if (twice && attempt.round == 1 && !has_job(batch, job_key(run_id, again))) {
       add_to_batch(batch, job_key(run_id, again), problem, solution, run.target(), options);
     }
     ledger.mark_exported(attempt);

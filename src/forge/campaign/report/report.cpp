@@ -7,42 +7,41 @@
 namespace wd::forge {
 namespace {
 
-// A spreadsheet would run text that opens like a formula, so that gets an apostrophe.
-std::string cell(std::string text) {
-  const std::string_view bare = trim(text);
-  if (!bare.empty() && contains("=+-@", bare.substr(0, 1))) text.insert(0, "'");
-  if (text.find_first_of(",;\"\r\n\t") == std::string::npos) return text;
-  return '"' + replace_all(text, "\"", "\"\"") + '"';
-}
-
 std::string names_of(const ProblemResult& result) {
-  return cell(result.artifact()) + "," + cell(result.problem.subset);
+  return csv_cell(result.artifact()) + "," + csv_cell(result.problem.subset);
 }
 
 std::string workload_rows(Ledger& ledger, const ProblemResult& result) {
   std::string rows;
   if (!result.solved()) {
     for (const std::string& uuid : result.problem.workloads)
-      rows += fmt::format("{},{},,,,,0,\n", names_of(result), cell(uuid));
+      rows += fmt::format("{},{},,,,,0,\n", names_of(result), csv_cell(uuid));
     return rows;
   }
   const Verdict verdict = ledger.last_verdict(result.best.id).value();
   for (const Trace& trace : verdict.traces) {
     const Performance& figures = trace.performance.value();
-    rows += fmt::format("{},{},{:.6g},{:.6g},{},{:.6g},{:.6g},{:.6g}\n", names_of(result), cell(trace.workload_uuid),
-                        figures.baseline_latency_ms, figures.sol_latency_ms, cell(result.best.language),
-                        figures.latency_ms, figures.sol_score, figures.speedup);
+    rows += fmt::format("{},{},{:.6g},{:.6g},{},{:.6g},{:.6g},{:.6g}\n", names_of(result),
+                        csv_cell(trace.workload_uuid), figures.baseline_latency_ms, figures.sol_latency_ms,
+                        csv_cell(result.best.language), figures.latency_ms, figures.sol_score, figures.speedup);
   }
   return rows;
 }
 
 std::string problem_row(const ProblemResult& result) {
   return fmt::format("{},{},{},{:.6g},{}\n", names_of(result), result.problem.workloads.size(),
-                     cell(result.best.language), result.best.sol_score,
+                     csv_cell(result.best.language), result.best.sol_score,
                      result.solved() ? fmt::format("{:.6g}", result.best.speedup) : "");
 }
 
 }  // namespace
+
+std::string csv_cell(std::string text) {
+  const std::string_view bare = trim(text);
+  if (!bare.empty() && contains("=+-@", bare.substr(0, 1))) text.insert(0, "'");
+  if (text.find_first_of(",;\"\r\n\t") == std::string::npos) return text;
+  return '"' + replace_all(text, "\"", "\"\"") + '"';
+}
 
 fs::path write_report(Run& run) {
   fs::path page = run.folder() / "report.html";

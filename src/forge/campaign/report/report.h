@@ -13,4 +13,7 @@ fs::path write_report(Run& run);
 // One file that loads nothing and runs no script.
 std::string report_page(Run& run, const Summary& summary);
 
+// Quoted where needed. A spreadsheet would run text that opens like a formula, so that gets an apostrophe.
+std::string csv_cell(std::string text);
+
 }  // namespace wd::forge

@@ -27,7 +27,8 @@ std::vector<fs::path> solution_files(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const fs::path type = entry.path().extension();
     const bool hidden = entry.path().filename().string().starts_with('.');
-    if (!hidden && (type == ".json" || type == ".cu" || type == ".cpp" || type == ".py")) files.push_back(entry.path());
+    if (hidden || is_exported_ahead(entry.path())) continue;
+    if (type == ".json" || type == ".cu" || type == ".cpp" || type == ".py") files.push_back(entry.path());
   }
   std::sort(files.begin(), files.end());
   return files;

@@ -34,7 +34,7 @@ def run(x, norm_weight, scale, y):
     compiled[x.shape](*arguments)
 
 
-# Under the plain C binding the compiler runs this file, and cute_entry.cpp calls what it exports.
+# Under the plain C binding the compiler runs this file, and rmsnorm_cute.cpp calls what it exports.
 if __name__ == "__main__":
     fake = cute.runtime.make_fake_compact_tensor
     matrix = fake(cutlass.Float32, (cute.sym_int(), 256), stride_order=(1, 0))
