@@ -46,6 +46,7 @@ void declare_layer(Arguments& arguments, bench::Options& options) {
   arguments.add("--tensor-parallel", options.tensor_parallel, "Time one of this many slices of each expert");
   arguments.add("--format", options.formats, "A list of " + format_names() + "; or all (default: the model's own)");
   arguments.add("--group-size", options.group_size, "Weights under one INT4 scale");
+  arguments.add("--weights", options.weights_file, "A file of raw BF16 that bf16-packed repeats (default: Gaussian)");
   arguments.add("--block", options.block, "Include the router and the shared expert");
 }
 

@@ -73,14 +73,14 @@ WD_API wd_status wd_dequantize(const wd_context* context, const wd_matrices* mat
                                int32_t first_expert, int32_t count, const wd_dense* target);
 
 /* Packed BF16 is made by the two calls below, and wd_dequantize gives back every bit. The size depends on the weights,
- * so on CUDA they allocate a few bytes, wait for the context's stream, and cannot be captured in a graph. */
+ * so on CUDA they allocate 8 bytes a row, wait for the context's stream, and cannot be captured in a graph. */
 
 /* Fills `packing`, whose size is set. */
 WD_API wd_status wd_measure_packing(const wd_context* context, const wd_matrices* matrices, const wd_dense* source,
                                     wd_packing* packing);
 
 /* Writes the weights, scales, exceptions and exception list that `target` points at, the same bits on each device.
- * Fails, and leaves them unusable, if the list is smaller than wd_measure_packing asked for. */
+ * Fails, and writes nothing, if the list is smaller than wd_measure_packing asked for. */
 WD_API wd_status wd_pack(const wd_context* context, const wd_matrices* matrices, const wd_dense* source,
                          const wd_projection* target);
 

@@ -197,7 +197,7 @@ typedef struct wd_context {
   /* Nonzero: the call's first kernel is a programmatic dependent launch (sm_90 and up). It still reads nothing until
    * the kernel before it has finished. */
   int32_t overlap_launch;
-  const char* tuning; /* optional "name=value,..." overrides of the launch parameters */
+  const char* tuning; /* optional "name=value,..." overrides of the launch parameters, in place of the tuning table */
 } wd_context;
 
 WD_API const char* wd_version(void);
@@ -211,6 +211,10 @@ WD_API int32_t wd_cuda_device_count(void);
 /* NULL past the last format. */
 WD_API const char* wd_format_name(int32_t format);
 WD_API wd_status wd_format_from_name(const char* name, int32_t* format);
+
+/* Puts a file's tuning table ahead of the built-in one, in place of any loaded before, for all threads. NULL leaves
+ * only the built-in one. A file named in WD_TUNING_TABLE is loaded with the library; if it is bad, CUDA calls fail. */
+WD_API wd_status wd_load_tuning_table(const char* path);
 
 /* Enough for any of the three calls below with up to `tokens` tokens, on any device and kernel. It stops growing at
  * 64 tokens. Only sizes are read, so data pointers and projections may be NULL. For wd_experts_forward or wd_route,

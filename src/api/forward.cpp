@@ -2,6 +2,7 @@
 
 #include "api/context.h"
 #include "api/status.h"
+#include "api/tuning.h"
 #include "base/error.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
@@ -19,6 +20,7 @@ void forward(const wd_context* given_context, const wd_block* given_block, const
   require(context.workspace_bytes >= needed, "context.workspace_bytes is {}; this call needs {}",
           context.workspace_bytes, needed);
   require_pointer(context.workspace, 16, {"context", "workspace"});
+  if (context.device == WD_DEVICE_CUDA) require_tuning_table();
   (context.device == WD_DEVICE_CUDA ? cuda::run_block : cpu::run_block)(context, block, batch);
 }
 

@@ -75,7 +75,8 @@ void check_sizes(const Model& model) {
 void run(measure::Device& device, const Layer& layer, const Settings& settings,
          const std::function<void(const Row&)>& report) {
   check_sizes(layer.model);
-  const LayerPool pool(device, layer.model, settings.whole_block, settings.seed);
+  const Sample sample = settings.weights_file.empty() ? Sample{} : read_sample(settings.weights_file);
+  const LayerPool pool(device, layer.model, settings.whole_block, settings.seed, sample);
   Timer timer(pool, settings);
   for (const Routing routing : settings.routings) {
     const TokenSource source(pool, routing, measure::random_bits(~settings.seed, 0));

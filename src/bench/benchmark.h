@@ -39,6 +39,7 @@ struct Settings {
   bool overlap_launch = false;
   bool check = true;
   uint64_t seed = 0;
+  std::string weights_file;  // packed BF16 repeats these weights, in place of Gaussian ones
 };
 
 struct Timing {

@@ -5,8 +5,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <vector>
 
+#include "bench/packed_projection.h"
 #include "measure/device.h"
 
 namespace wd::bench {
@@ -25,7 +27,7 @@ struct BoundExperts {
 // Where the tensors of a run of experts lie in one allocation. Each tensor is densely packed.
 class ExpertsLayout {
  public:
-  enum class Role : uint8_t { kWeights, kScales, kZeroPoints, kGlobalScales, kBias };
+  enum class Role : uint8_t { kWeights, kScales, kZeroPoints, kGlobalScales, kBias, kExceptions };
   struct Tensor {
     size_t projection;
     Role role;
@@ -38,26 +40,30 @@ class ExpertsLayout {
   ExpertsLayout(const wd_experts& rules, bool biases, size_t count);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
-  [[nodiscard]] size_t expert_bytes() const { return expert_bytes_; }
-  [[nodiscard]] ExpertsLayout of_one_expert() const { return {rules_, biases_, 1}; }
+  [[nodiscard]] double expert_bytes() const;  // after fill(), with an expert's share of the exception lists
 
   // Weights are bell-shaped, with scales that keep a projection's outputs the size of its inputs.
-  void fill(measure::Device& device, uint8_t* base, uint64_t seed) const;
+  // Packed BF16 repeats `sample` instead, if that is not empty.
+  void fill(measure::Device& device, uint8_t* base, uint64_t seed, const Sample& sample);
 
-  // Points `bound` at experts [first, first + count).
+  // Points `bound` at experts [first, first + count), which lie in one layer.
   void bind(const uint8_t* base, size_t first, int count, BoundExperts& bound) const;
 
-  // Copies one expert to host memory that is laid out as of_one_expert().
-  void fetch(measure::Device& device, const uint8_t* base, size_t expert, uint8_t* host) const;
+  // Copies one expert to `host`, and points `bound` at the copy.
+  void fetch(measure::Device& device, const uint8_t* base, size_t expert, std::vector<uint8_t>& host,
+             BoundExperts& bound) const;
 
  private:
-  void add_projection(size_t projection, int rows, int columns);
+  [[nodiscard]] wd_matrices matrices_of(size_t projection, int experts) const;
+  void add_projection(size_t projection);
+  void pack(measure::Device& device, uint8_t* base, size_t projection, uint64_t seed, const Sample& sample);
 
   wd_experts rules_;
   bool biases_;
   size_t count_;
   wd_dtype scale_dtype_ = WD_DTYPE_DEFAULT;
   std::vector<Tensor> tensors_;
+  std::map<size_t, PackedProjection> packed_;
   size_t bytes_ = 0;
   size_t expert_bytes_ = 0;
 };

@@ -17,15 +17,15 @@ constexpr float kSelectionBiasDeviation = 0.002F;
 
 size_t layers_for_cold_reads(size_t distance, size_t least_bytes) { return 1 + ceil_div(distance, least_bytes); }
 
-LayerPool::LayerPool(measure::Device& device, const Model& model, bool whole_block, uint64_t seed)
+LayerPool::LayerPool(measure::Device& device, const Model& model, bool whole_block, uint64_t seed, const Sample& sample)
     : device_(&device), model_(model), routed_(model.experts, model.has_expert_bias, 1) {
   measure::Random seeds(seed);
   const uint64_t gate_seed = seeds.bits();
   if (whole_block) draw_gates(gate_seed);
   if (whole_block && model.shared.num_experts != 0) shared_.emplace(model.shared, false, 1);
   allocate();
-  routed_.fill(device, memory_.get(), seeds.bits());
-  if (shared_) shared_->fill(device, shared_base(), seeds.bits());
+  routed_.fill(device, memory_.get(), seeds.bits(), sample);
+  if (shared_) shared_->fill(device, shared_base(), seeds.bits(), sample);
   for (int layer = 0; layer < layers_; ++layer) add_layer(layer);
 }
 
@@ -94,21 +94,16 @@ void LayerPool::add_layer(int layer) {
 }
 
 double LayerPool::bytes_read(double distinct_experts) const {
-  const size_t always = gates_.size() + (shared_ ? shared_->expert_bytes() : 0);
-  return distinct_experts * static_cast<double>(routed_.expert_bytes()) + static_cast<double>(always);
+  const double always = static_cast<double>(gates_.size()) + (shared_ ? shared_->expert_bytes() : 0);
+  return distinct_experts * routed_.expert_bytes() + always;
 }
 
 void LayerPool::fetch(int layer, int expert, HostExpert& host) const {
-  const auto fetch_from = [&](const ExpertsLayout& layout, const uint8_t* base, size_t index) {
-    const ExpertsLayout one = layout.of_one_expert();
-    host.bytes.resize(one.bytes());
-    layout.fetch(*device_, base, index, host.bytes.data());
-    one.bind(host.bytes.data(), 0, 1, host.bound);
-  };
   if (expert != kSharedExpert) {
-    fetch_from(routed_, memory_.get(), static_cast<size_t>(layer) * model_.experts.num_experts + expert);
+    const size_t index = static_cast<size_t>(layer) * model_.experts.num_experts + expert;
+    routed_.fetch(*device_, memory_.get(), index, host.bytes, host.bound);
   } else if (shared_) {
-    fetch_from(*shared_, shared_base(), layer);
+    shared_->fetch(*device_, shared_base(), layer, host.bytes, host.bound);
   }
 }
 

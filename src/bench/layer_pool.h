@@ -23,8 +23,8 @@ size_t layers_for_cold_reads(size_t distance, size_t least_bytes);
 // Enough random layers of one shape, in one allocation, that a caller who takes them in turn finds each one cold.
 class LayerPool {
  public:
-  // Without `whole_block`, the layers have no router and no shared expert.
-  LayerPool(measure::Device& device, const Model& model, bool whole_block, uint64_t seed);
+  // Without `whole_block`, the layers have no router and no shared expert. `sample` is for packed BF16.
+  LayerPool(measure::Device& device, const Model& model, bool whole_block, uint64_t seed, const Sample& sample = {});
 
   [[nodiscard]] measure::Device& device() const { return *device_; }
   [[nodiscard]] const Model& model() const { return model_; }

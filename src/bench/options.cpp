@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "bench/report.h"
+#include "format/exceptions.h"
 #include "format/formats.h"
 
 namespace wd::bench {
@@ -95,6 +96,13 @@ std::vector<Layer> shapes_of(const Options& options) {
   return layers;
 }
 
+bool suits(const FormatInfo& format, const Model& model) {
+  const std::array widths{model.experts.hidden, model.experts.intermediate, model.shared.intermediate};
+  return std::ranges::all_of(widths, [&](int width) {
+    return width % format.column_multiple == 0 && (!format.exceptions || width <= kWidestPackedRow);
+  });
+}
+
 void set_group_size(wd_experts& experts, int group_size) {
   const FormatInfo& format = format_info(experts.format);
   if (group_size != 0) experts.group_size = group_size;
@@ -116,11 +124,14 @@ std::vector<Layer> layers_of(const Options& options) {
       continue;
     }
     for (const FormatInfo& format : formats_of(options.formats)) {
+      if (options.formats == "all" && !suits(format, layer.model)) continue;
       layer.model.experts.format = layer.model.shared.format = format.id;
       layers.push_back(layer);
     }
   }
   for (Layer& layer : layers) {
+    require(options.weights_file.empty() || layer.model.experts.format == WD_FORMAT_BF16_PACKED,
+            "--weights needs --format {}, the only one whose speed depends on them", Bf16Packed::kName);
     set_group_size(layer.model.experts, options.group_size);
     set_group_size(layer.model.shared, options.group_size);
   }
@@ -144,6 +155,7 @@ Settings settings_of(const Options& options) {
   settings.overlap_launch = options.overlap_launch;
   settings.check = !options.no_check;
   settings.seed = static_cast<uint32_t>(options.seed);
+  settings.weights_file = options.weights_file;
   return settings;
 }
 

@@ -18,6 +18,7 @@ struct Options {
   int tensor_parallel = 1;
   std::string formats;
   int group_size = 0;
+  std::string weights_file;
   std::string tokens = "1,2,4,8,16,32,64";
   std::string routings = "uniform";
   std::string device = "auto";

@@ -84,6 +84,7 @@ std::string json_report(const std::string& device_name, const Settings& settings
               {"replays", settings.repeats.replays},
               {"seed", settings.seed},
               {"rows", Json::array()}};
+  if (!settings.weights_file.empty()) report["weights"] = settings.weights_file;
   for (const Row& row : rows) report["rows"].push_back(json_of(row));
   return report.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }

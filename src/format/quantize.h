@@ -41,6 +41,7 @@ struct SoloTeam {
   static WD_HOST_DEVICE int rank() { return 0; }
   static WD_HOST_DEVICE int size() { return 1; }
   static WD_HOST_DEVICE Extent merged(const Extent& extent) { return extent; }
+  static WD_HOST_DEVICE void order_stores() {}
 };
 
 struct Span {

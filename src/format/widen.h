@@ -31,6 +31,17 @@ WD_HOST_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t sele
   return result;
 }
 
+// One instruction, which the compiler would otherwise break up to merge its masks with later ones.
+WD_HOST_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+#ifdef __CUDA_ARCH__
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return result;
+#else
+  return (where_set & mask) | (elsewhere & ~mask);
+#endif
+}
+
 WD_HOST_DEVICE float low_half(uint32_t pair) { return float_from_bits(pair << 16); }
 WD_HOST_DEVICE float high_half(uint32_t pair) { return float_from_bits(pair & 0xffff0000U); }
 
@@ -125,15 +136,26 @@ struct Widen<E2m1Element> {
   static constexpr int kWords = 1;
   static constexpr uint32_t kOperand = 0x7e807e80U;  // 2^126
 
-  // One integer multiplication copies a nibble to the sign's place and to the magnitude's.
-  static WD_HOST_DEVICE uint32_t two(uint32_t nibbles, uint32_t spread, uint32_t operand) {
-    return multiply_pairs((nibbles * spread) & 0x81c081c0U, operand);
-  }
+  // A BF16's sign lies six bits further from its magnitude than a nibble's. Two shifted copies of the word open that
+  // gap for two nibbles at once.
   static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
-    const uint32_t low = words[0];
-    const uint32_t high = low >> 8;
-    return {{two(low & 0x000f000fU, 0x1040, operand), two(low & 0x00f000f0U, 0x104, operand),
-             two(high & 0x000f000fU, 0x1040, operand), two(high & 0x00f000f0U, 0x104, operand)}};
+    const auto two = [&](uint32_t placed) { return multiply_pairs(placed & 0x81c081c0U, operand); };
+    const uint32_t low = select_bits(0x01ff01ffU, words[0] << 2, words[0] << 8);
+    const uint32_t high = select_bits(0x01ff01ffU, words[0] >> 6, words[0]);
+    return {{two(low << 4), two(low), two(high << 4), two(high)}};
+  }
+
+  // Every E2M1 code times every E8M0 scale is a BF16, once it is divided by kPowerShrink. Scales up to 1 can ride in
+  // the operand, and the others take a second multiplication.
+  static constexpr float kPowerShrink = 4;
+  static WD_HOST_DEVICE bool are_small_powers(uint32_t e8m0_pair) { return (e8m0_pair & 0x00800080U) == 0; }
+  static WD_HOST_DEVICE uint32_t operands_with_small_powers(uint32_t e8m0_pair) {
+    return e8m0_pair * 128 + 0x3e003e00U;  // 2^124 times the scale
+  }
+  static WD_HOST_DEVICE Bf16Pairs octet_with_power(const uint32_t (&words)[kWords], uint32_t e8m0) {
+    Bf16Pairs weights = octet(words, 0x7d807d80U);
+    for (uint32_t& pair : weights.pair) pair = multiply_pairs(pair, doubled_half(bits_of(e8m0_to_float(e8m0)), 1));
+    return weights;
   }
 
   // An E2M1 code times an E4M3 scale is exact in BF16, so that scale can ride in the operand. To keep the operand

@@ -21,7 +21,7 @@ const char* name_of(Target target) {
 // A square layer whose output is the target matrix times x. Its tiny alpha makes the sigmoid exactly 1/2, so the
 // activation is g u / 2; a bias of 2 stands in for one of those, and the remaining matrix is the identity.
 TestExperts probe(ExpertsSpec spec, Target target) {
-  spec.intermediate = spec.hidden;
+  spec.intermediate = spec.hidden = width_for(spec.format, spec.hidden);
   spec.bias_dtype = WD_BF16;
   spec.alpha = 1e-37F;
   TestExperts experts = zero_experts(spec);
@@ -70,6 +70,11 @@ double published_value(wd_format format, int code, int scale_byte, int zero_poin
     case WD_FORMAT_INT4:
     case WD_FORMAT_INT4_ZP:
       return (code - zero_point) * e8m0(scale_byte);
+    case WD_FORMAT_BF16_PACKED: {
+      const int exponent = code >> 7 & 15;
+      const double magnitude = std::ldexp(code % 128 + (exponent == 0 ? 0 : 128), std::max(exponent, 1) - 22);
+      return (code < 2048 ? magnitude : -magnitude) * e8m0(scale_byte);
+    }
     default:
       return e4m3(code) * e8m0(scale_byte);
   }
@@ -82,6 +87,7 @@ std::vector<double> write_column(const Projection& matrix, wd_format format, int
     const int zero_point = format == WD_FORMAT_INT4_ZP ? (expert + row / 2) % 16 : 8;
     if (format == WD_FORMAT_INT4_ZP) matrix.set_zero_point(expert, row, 0, zero_point);
     int code = (first_code + row) % (matrix.bits == 4 ? 16 : 256);
+    if (matrix.bits == 12) code += 256 * ((expert + row) % 16);  // each code then meets 16 scales
     // These would spoil their whole row, or are too large for a float.
     const bool nan_code = matrix.bits == 8 && code % 128 == 127;
     const bool huge = std::abs(published_value(format, code, expert, zero_point)) >= 0x1p128;
@@ -135,6 +141,8 @@ TEST_P(Exact, NanWeightSpoilsWhatItTouchesAndNoMore) {
       const int row = 135 - 3 * expert;
       if (matrix.bits == 4) {
         std::fill_n(matrix.scales.at(expert, row), dtype_bytes(matrix.scale_dtype), kPoison);
+      } else if (matrix.bits == 12) {
+        matrix.set_exceptions(expert, row, {{(135 + 33 * expert) % 136, expert % 2 == 0 ? 0xffff : 0x7f81}});
       } else {
         matrix.set_code(expert, row, (135 + 33 * expert) % 136, (1U << (matrix.bits - expert % 2)) - 1);
       }
@@ -151,28 +159,29 @@ TEST_P(Exact, NanWeightSpoilsWhatItTouchesAndNoMore) {
 std::pair<int, int> published_block(wd_format format) {
   constexpr int kAll = WD_MAX_WIDTH;
   constexpr std::pair<int, int> kBlocks[] = {{kAll, kAll}, {1, 32}, {128, 128}, {1, kAll}, {kAll, kAll},
-                                             {1, 32},      {1, 16}, {1, 128},   {1, 128}};
+                                             {1, 32},      {1, 16}, {1, 128},   {1, 128},  {1, kAll}};
   return kBlocks[format];
 }
 
 TEST_P(Exact, SmallIntegersUnderADifferentScaleInEveryBlock) {
-  constexpr int kSide = 264;
+  const int side = width_for(format(), 264);
   const auto [block_rows, block_columns] = published_block(format());
-  const uint32_t codes[] = {code_of(format(), -2), code_of(format(), -1), code_of(format(), 0), code_of(format(), 1),
-                            code_of(format(), 2)};
+  const float unit = format() == WD_FORMAT_BF16_PACKED ? 0.5F : 1;  // its codes are all under 2
+  std::vector<uint32_t> codes;
+  for (const float value : {-2.0F, -1.0F, 0.0F, 1.0F, 2.0F}) codes.push_back(code_of(format(), value * unit));
   for (const Target target : kProjections) {
-    const TestExperts experts = probe({.format = format(), .experts = 2, .hidden = kSide}, target);
+    const TestExperts experts = probe({.format = format(), .experts = 2, .hidden = side}, target);
     const Projection& matrix = experts.*target;
     const Layer layer(experts);
     const Tokens tokens = blank_tokens(layer, 2);
     Random random(3);
-    Table want(2, std::vector<double>(kSide));
+    Table want(2, std::vector<double>(side));
     for (int expert = 0; expert < 2; ++expert) {
-      for (int k = 0; k < kSide; ++k) tokens.x.store(expert, k, static_cast<float>(random.below(5) - 2));
-      const std::vector<double> x = row_of(tokens.x, expert, kSide);
-      for (int row = 0; row < kSide; ++row) {
+      for (int k = 0; k < side; ++k) tokens.x.store(expert, k, static_cast<float>(random.below(5) - 2));
+      const std::vector<double> x = row_of(tokens.x, expert, side);
+      for (int row = 0; row < side; ++row) {
         double sum = 0;
-        for (int k = 0; k < kSide; ++k) {
+        for (int k = 0; k < side; ++k) {
           const int step = (expert * 5 + row / block_rows * 3 + k / block_columns) % 11;
           const float scale = matrix.bits == 16 ? 1 : static_cast<float>(1 << step) / 32;
           if (matrix.bits != 16 && k % block_columns == 0) {
@@ -180,7 +189,7 @@ TEST_P(Exact, SmallIntegersUnderADifferentScaleInEveryBlock) {
           }
           const int value = random.below(5) - 2;
           matrix.set_code(expert, row, k, codes[value + 2]);
-          sum += value * x[k] * scale;
+          sum += value * x[k] * scale * unit;
         }
         want[expert][row] = target == &TestExperts::down ? sum : round_to(static_cast<float>(sum), WD_BF16);
       }

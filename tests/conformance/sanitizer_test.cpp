@@ -21,7 +21,8 @@ TEST_P(Sanitizer, CrowdedExpert) {
 TEST_P(Sanitizer, UngatedSliceWithNarrowRows) {
   const TestExperts whole = random_experts(
       {.format = format(), .experts = 2, .hidden = 24, .intermediate = 512, .activation = WD_RELU2, .padding = 4});
-  check(Layer(neuron_shard(whole, 232, 280)), {.count = 1}, Fence::kExact);
+  const int first = width_for(format(), 232);
+  check(Layer(neuron_shard(whole, first, 512 - first)), {.count = 1}, Fence::kExact);
 }
 
 TEST_P(SanitizerOnce, BlockInEachDtypeAndAlignment) {

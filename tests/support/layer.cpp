@@ -235,7 +235,9 @@ Tokens clone(const Tokens& tokens) {
   return pick(tokens, all);
 }
 
-Layer whole_block(const ExpertsSpec& routed, wd_format shared_format) {
+Layer whole_block(const ExpertsSpec& wanted, wd_format shared_format) {
+  ExpertsSpec routed = wanted;
+  routed.hidden = width_for(shared_format, width_for(routed.format, routed.hidden));
   Layer layer(routed);
   layer.add_router({.experts = routed.experts, .hidden = routed.hidden, .renormalize = true});
   layer.add_shared(random_experts({.format = shared_format,

@@ -46,6 +46,7 @@ void run_spread_experts(const Variant& variant, const Layer& layer, const Tokens
   });
   experts.spec.experts = total;
   experts.buffers = {};
+  for (const auto projection : kProjections) keep_exception_list(experts.*projection, experts.buffers);
 
   const Tokens renamed = clone(tokens);
   for (int token = 0; token < tokens.spec.count; ++token) {

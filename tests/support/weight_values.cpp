@@ -13,14 +13,16 @@
 namespace wd::test {
 namespace {
 
-// The values of a format's codes, for formats of up to 8 bits.
+// The values of a format's codes, for all formats but BF16.
 std::vector<float> code_values(wd_format format) {
   std::vector<float> values;
   with_codec(format, [&]<class Codec>(Codec) {
     using Element = typename Codec::Element;
     const float zero = std::is_same_v<Element, Uint4Element> ? Uint4Element::kDefaultZeroPoint : 0;
-    if (Element::kBits > 8) return;
-    for (uint32_t code = 0; code < 1U << Element::kBits; ++code) values.push_back(Element::decode(code) - zero);
+    if (Element::kBits == 16) return;
+    for (uint32_t code = 0; code < 1U << Element::kBits; ++code) {
+      values.push_back(Element::decode(Element::kBits == 12 ? code / 2048 << 15 | code % 2048 : code) - zero);
+    }
   });
   return values;
 }
@@ -68,6 +70,19 @@ void fill_scales(const Projection& projection, int expert, const Scale& next_sca
   }
 }
 
+// Far more than real weights have, and as large as the others, so that a lost one shows.
+void fill_exceptions(const Projection& projection, int expert, float size, Random& random) {
+  constexpr int kCounts[] = {0, 0, 0, 1, 1, 2, 3, kRowExceptions};
+  for (int row = 0; row < projection.exceptions.rows; ++row) {
+    std::map<int, uint16_t> values;
+    for (int left = kCounts[random.below(std::size(kCounts))]; left > 0; --left) {
+      const float value = size * random.between(0.5F, 1);
+      values[random.below(projection.columns)] = float_to_bf16(left % 2 == 0 ? value : -value);
+    }
+    projection.set_exceptions(expert, row, values);
+  }
+}
+
 // `global` is the usual size of the projection's global scale.
 void fill_random(const Projection& projection, const ExpertsSpec& spec, float global, Random& random) {
   if (projection.rows == 0) return;
@@ -77,6 +92,7 @@ void fill_random(const Projection& projection, const ExpertsSpec& spec, float gl
   size /= global;
   for (int expert = 0; expert < spec.experts; ++expert) {
     fill_codes(projection, expert, size, random);
+    fill_exceptions(projection, expert, size, random);
     fill_scales(projection, expert, [&] { return size * random.between(0.4F, 2); });
     fill_words(projection.zero_points, expert, [&] { return random.bits(); });
     if (projection.global_scales.rows != 0) projection.set_global_scale(expert, global * random.between(0.5F, 1.5F));
@@ -106,6 +122,7 @@ TestExperts zero_experts(const ExpertsSpec& spec) {
       fill_scales(projection, expert, [] { return 1.0F; });
       fill_words(projection.zero_points, expert, [] { return 0x8888888888888888U; });
       fill_words(projection.bias, expert, [] { return uint64_t{0}; });
+      fill_words(projection.exceptions, expert, [] { return uint64_t{0}; });
       if (projection.global_scales.rows != 0) projection.set_global_scale(expert, 1);
     }
   }

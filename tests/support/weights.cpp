@@ -1,7 +1,10 @@
 // Where each code and scale lives.
 #include "support/weights.h"
 
+#include <algorithm>
 #include <cstring>
+#include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "format/dtype.h"
@@ -12,6 +15,7 @@ namespace wd::test {
 namespace {
 
 constexpr int kWordBytes = 4;
+constexpr int kRecordBytes = 8;
 
 // Sizes only: a grid with no rows is absent.
 Projection shaped_projection(const ExpertsSpec& spec, int rows, int columns) {
@@ -34,6 +38,7 @@ Projection shaped_projection(const ExpertsSpec& spec, int rows, int columns) {
   if (format.zero_points) projection.zero_points = {.rows = rows / 8, .row_bytes = blocks * kWordBytes};
   if (format.needs_global_scale || spec.global_scales) projection.global_scales = {.rows = 1, .row_bytes = kWordBytes};
   if (spec.bias_dtype != WD_DTYPE_DEFAULT) projection.bias = {.rows = rows, .row_bytes = dtype_bytes(spec.bias_dtype)};
+  if (format.exceptions) projection.exceptions = {.rows = rows, .row_bytes = kRecordBytes};
   return projection;
 }
 
@@ -49,6 +54,7 @@ Spacing spacing_of(const ExpertsSpec& spec, const Projection& projection, Grid P
   int element = kWordBytes;
   if (grid == &Projection::scales) element = dtype_bytes(projection.scale_dtype);
   if (grid == &Projection::bias) element = dtype_bytes(projection.bias_dtype);
+  if (grid == &Projection::exceptions) element = kRecordBytes;
   return {spec.padding == 0 ? 0 : element, spec.offset == 0 ? 0 : element, experts_inside};
 }
 
@@ -87,6 +93,20 @@ void set_nibble(uint8_t* bytes, int index, uint32_t value) {
   bytes[index / 2] = static_cast<uint8_t>((bytes[index / 2] & ~(15U << shift)) | (value << shift));
 }
 
+// Bit by bit, as docs/formats.md has it. Bit 11 of the code is its sign.
+void set_packed_code(uint8_t* row, int column, uint32_t code) {
+  const int pair = column % 8 / 2;
+  const int half = column % 2 * 16;
+  for (int bit = 0; bit < 12; ++bit) {
+    int word = pair;
+    int place = half + (bit == 11 ? 15 : bit);
+    if (pair == 3 && bit < 3) std::tie(word, place) = std::pair{2, 16 - half + 12 + bit};
+    if (pair == 3 && bit >= 3) std::tie(word, place) = std::pair{(bit - 3) / 4, half + 11 + (bit - 3) % 4};
+    uint8_t& byte = row[column / 32 * 48 + word * 16 + column % 32 / 8 * 4 + place / 8];
+    byte = static_cast<uint8_t>((byte & ~(1U << place % 8)) | (code >> bit & 1U) << place % 8);
+  }
+}
+
 void keep_rows(Grid& grid, int first, int count, int rows_per_entry) {
   if (grid.data == nullptr) return;
   grid.data += first / rows_per_entry * grid.row_stride;
@@ -122,6 +142,8 @@ void Projection::set_code(int expert, int row, int column, uint32_t code) const 
   uint8_t* bytes = weights.at(expert, row);
   if (bits == 4) {
     set_nibble(bytes, column, code);
+  } else if (bits == 12) {
+    set_packed_code(bytes, column, code);
   } else {
     std::memcpy(bytes + int64_t{column} * bits / 8, &code, bits / 8);
   }
@@ -150,6 +172,22 @@ void Projection::set_bias(int expert, int row, float value) const {
   store_float(bias.at(expert, row), bias_dtype, value);
 }
 
+void Projection::set_exceptions(int expert, int row, const std::map<int, uint16_t>& values) const {
+  if (values.size() > kRowExceptions) throw std::logic_error("a row has too many exceptions");
+  std::vector<uint32_t> words;
+  for (const auto& [column, value] : values) {
+    set_code(expert, row, column, 0);
+    words.push_back(static_cast<uint32_t>(column) << 16 | value);
+  }
+  if (words.size() > 2) {
+    const uint32_t start = (expert * rows + row) * kRowExceptions;
+    std::memcpy(&exception_list[size_t{start} * kWordBytes], words.data(), words.size() * kWordBytes);
+    words = {static_cast<uint32_t>(words.size()) << 16, start};
+  }
+  words.resize(2);
+  std::memcpy(exceptions.at(expert, row), words.data(), kRecordBytes);
+}
+
 wd_projection Projection::view(const Relocate& relocate) const {
   wd_projection out{};
   out.size = sizeof out;
@@ -166,12 +204,20 @@ wd_projection Projection::view(const Relocate& relocate) const {
   out.bias = relocate(bias.data);
   std::tie(out.bias_expert_stride, out.bias_stride) = public_strides(bias);
   out.bias_dtype = bias_dtype == WD_BF16 ? WD_DTYPE_DEFAULT : bias_dtype;
+  out.exceptions = relocate(exceptions.data);
+  std::tie(out.exception_expert_stride, out.exception_row_stride) = public_strides(exceptions);
+  out.exception_list = relocate(exception_list.data());
+  out.exception_list_bytes = static_cast<int64_t>(exception_list.size());
   return out;
 }
 
-TestExperts allocate_experts(const ExpertsSpec& spec) {
+int width_for(wd_format format, int width) { return round_up(width, format_info(format).column_multiple); }
+
+TestExperts allocate_experts(const ExpertsSpec& wanted) {
   TestExperts experts;
-  experts.spec = spec;
+  ExpertsSpec& spec = experts.spec = wanted;
+  spec.hidden = width_for(spec.format, spec.hidden);
+  spec.intermediate = width_for(spec.format, spec.intermediate);
   const bool gated = spec.activation != WD_RELU2;
   experts.up = shaped_projection(spec, spec.intermediate, spec.hidden);
   experts.down = shaped_projection(spec, spec.hidden, spec.intermediate);
@@ -185,6 +231,11 @@ TestExperts allocate_experts(const ExpertsSpec& spec) {
       allocate(experts.up.*grid, spec.experts, spacing, experts.buffers);
     }
     allocate(experts.down.*grid, spec.experts, spacing, experts.buffers);
+  }
+  for (const auto member : kProjections) {
+    Projection& projection = experts.*member;
+    const size_t bytes = size_t{kWordBytes} * kRowExceptions * spec.experts * projection.exceptions.rows;
+    if (bytes != 0) projection.exception_list = {experts.buffers.add(bytes), bytes};
   }
   return experts;
 }
@@ -209,6 +260,7 @@ TestExperts neuron_shard(const TestExperts& whole, int first, int count) {
     keep_rows(inward->scales, first, count, inward->block_rows);
     keep_rows(inward->zero_points, first, count, 8);
     keep_rows(inward->bias, first, count, 1);
+    keep_rows(inward->exceptions, first, count, 1);
   }
   Projection& down = shard.down;
   down.columns = count;
@@ -232,6 +284,13 @@ TestExperts expert_shard(const TestExperts& whole, int first, int count) {
   return shard;
 }
 
+void keep_exception_list(Projection& projection, Buffers& buffers) {
+  const std::span<uint8_t> list = projection.exception_list;
+  if (list.empty()) return;
+  projection.exception_list = {buffers.add(list.size()), list.size()};
+  std::ranges::copy(list, projection.exception_list.begin());
+}
+
 TestExperts compacted(const TestExperts& experts) {
   TestExperts copy = experts;
   copy.buffers = {};
@@ -244,6 +303,7 @@ TestExperts compacted(const TestExperts& experts) {
         for (int row = 0; row < to.rows; ++row) std::memcpy(to.at(expert, row), from.at(expert, row), to.row_bytes);
       }
     }
+    keep_exception_list(copy.*projection, copy.buffers);
   }
   return copy;
 }

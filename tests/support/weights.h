@@ -5,6 +5,8 @@
 #include <warpdecode/warpdecode.h>
 
 #include <cstdint>
+#include <map>
+#include <span>
 #include <string>
 
 #include "support/buffers.h"
@@ -52,6 +54,8 @@ struct Grid {
   [[nodiscard]] uint8_t* at(int expert, int row) const { return data + expert * expert_stride + row * row_stride; }
 };
 
+constexpr int kRowExceptions = 9;
+
 struct Projection {
   int rows = 0;
   int columns = 0;
@@ -61,7 +65,8 @@ struct Projection {
   int shard_offset = 0;
   wd_dtype scale_dtype = WD_DTYPE_DEFAULT;
   wd_dtype bias_dtype = WD_DTYPE_DEFAULT;
-  Grid weights, scales, zero_points, global_scales, bias;
+  Grid weights, scales, zero_points, global_scales, bias, exceptions;
+  std::span<uint8_t> exception_list;
 
   [[nodiscard]] int scale_columns() const;
   void set_code(int expert, int row, int column, uint32_t code) const;
@@ -69,11 +74,13 @@ struct Projection {
   void set_zero_point(int expert, int row, int block_column, uint32_t zero_point) const;
   void set_global_scale(int expert, float scale) const;
   void set_bias(int expert, int row, float value) const;
+  // Packed BF16: replaces a row's exceptions, BF16 bits by column. Each row has kRowExceptions places in the list.
+  void set_exceptions(int expert, int row, const std::map<int, uint16_t>& values) const;
   [[nodiscard]] wd_projection view(const Relocate& relocate) const;
 };
 
-constexpr Grid Projection::* kGrids[] = {&Projection::weights, &Projection::scales, &Projection::zero_points,
-                                         &Projection::global_scales, &Projection::bias};
+constexpr Grid Projection::* kGrids[] = {&Projection::weights,       &Projection::scales, &Projection::zero_points,
+                                         &Projection::global_scales, &Projection::bias,   &Projection::exceptions};
 
 struct TestExperts {
   ExpertsSpec spec;
@@ -83,7 +90,10 @@ struct TestExperts {
 
 constexpr Projection TestExperts::* kProjections[] = {&TestExperts::gate, &TestExperts::up, &TestExperts::down};
 
-// Every byte is poison.
+// The next width from `width` that the format takes.
+int width_for(wd_format format, int width);
+
+// Every byte is poison. H and I go through width_for(), so that a test of tails serves every format.
 TestExperts allocate_experts(const ExpertsSpec& spec);
 
 // Scaled so that inputs of unit size give gate and up results of unit size. Every scale differs.
@@ -100,6 +110,9 @@ void poison_expert(const TestExperts& experts, int expert);
 // Views of the same memory. Of the shards of I, the first keeps the down bias.
 TestExperts neuron_shard(const TestExperts& whole, int first, int count);
 TestExperts expert_shard(const TestExperts& whole, int first, int count);
+
+// Moves the list to a copy in `buffers`.
+void keep_exception_list(Projection& projection, Buffers& buffers);
 
 // A densely packed copy, as one rank of a server would hold its shard.
 TestExperts compacted(const TestExperts& experts);

@@ -1,0 +1,28 @@
+// The arguments that the calls of quantize.h share.
+#pragma once
+
+#include <warpdecode/quantize.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "format/quantize.h"
+#include "moe/arguments.h"
+
+namespace wd {
+
+wd_matrices checked_matrices(const wd_matrices* pointer);
+wd_layout layout_of(const wd_matrices& matrices, int32_t scale_dtype);
+Plane checked_dense(const wd_dense* pointer, const wd_matrices& matrices, const char* name);
+
+// For all experts. The caller adds the dense side.
+QuantizeJob job_for(const wd_matrices& matrices, const wd_projection* projection, const char* name);
+
+// Fills as much of a caller's struct as its size says it has.
+template <class Struct>
+void write_sized(Struct* target, Struct filled, const char* name) {
+  filled.size = read_sized(target, name).size;
+  std::memcpy(target, &filled, std::min(filled.size, sizeof filled));
+}
+
+}  // namespace wd
