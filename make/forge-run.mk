@@ -1,13 +1,17 @@
 LLAMA := $(DEPS)/llama
 LIVE_TEST = env WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
 
-.PHONY: warpforge forge-example bench-planner test-slurm test-llama
+.PHONY: warpforge forge-example forge-suite bench-planner test-slurm test-llama
 
 warpforge: configure python-deps sandbox-deps
 	cmake --build $(BUILD) --parallel $(JOBS) --target warpforge
 
 forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 	$(BUILD)/warpforge run problems/cpu --out $(BUILD)/example --attempts 24
+
+forge-suite: warpforge ## Judge the shipped GPU kernels again, on held-out sizes too, and rebuild the report (needs an H100)
+	rm -rf $(BUILD)/suite
+	$(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 8 --calls 20
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
 	cmake --build $(BUILD) --parallel $(JOBS) --target forge_planner_bench

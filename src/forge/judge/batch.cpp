@@ -177,11 +177,13 @@ void judge_batch(const fs::path& batch, const JudgeOptions& options, const Batch
 void prepare_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how) {
   for (const Device device : {Device::kCpu, Device::kCuda}) {
     const JudgeOptions own = on_device(options, device);
-    std::vector<Heat> heats;
+    std::vector<Heat> heats;  // one for each workload, since each size is compiled apart
     std::set<fs::path> seen;
-    for (Heat& heat : heats_of(batch, own, how.first)) {
-      const bool is_new = seen.insert(heat.problem.directory).second;
-      if (is_new && compiles_baseline(heat.problem, own)) heats.push_back(std::move(heat));
+    for (const Heat& heat : heats_of(batch, own, how.first)) {
+      if (!seen.insert(heat.problem.directory).second || !compiles_baseline(heat.problem, own)) continue;
+      for (const Workload& workload : heat.problem.workloads) {
+        heats.emplace_back(Heat{heat.problem, {}, {}}).problem.workloads = {workload};
+      }
     }
     share_out(heats, own, how.lanes, [](Judge& judge, const Heat& heat) { judge.compile_baseline(heat.problem); });
   }

@@ -24,10 +24,15 @@ std::vector<double> column(const Verdict& verdict, double Performance::* figure)
   return values;
 }
 
+// A name that was written for people is kept whole, and a real UUID is cut.
+std::string short_name(const Trace& trace) {
+  return trace.workload_uuid.size() < 32 ? trace.workload_uuid : trace.workload_uuid.substr(0, 12);
+}
+
 using Row = std::vector<std::string>;
 
 Row row_of(const Trace& trace) {
-  Row row = {trace.workload_uuid.substr(0, 12), trace.axes, std::string(name_of(trace.status))};
+  Row row = {short_name(trace), trace.axes, std::string(name_of(trace.status))};
   if (const std::optional<Performance>& figures = trace.performance) {
     for (const double ms : {figures->latency_ms, figures->baseline_latency_ms, figures->sol_latency_ms}) {
       row.push_back(fmt::format("{:.2f}", ms * 1e3));
@@ -68,7 +73,7 @@ std::string reasons(const Verdict& verdict) {
       if ((trace.status != Status::kPassed) != failures || trace.log.empty() || shown.size() == kMostReasons) continue;
       if (std::ranges::find(shown, trace.log) != shown.end()) continue;
       shown.emplace_back(trace.log);
-      text += fmt::format("\n{} {}: {}\n", trace.workload_uuid.substr(0, 12), trace.axes, trim(trace.log));
+      text += fmt::format("\n{} {}: {}\n", short_name(trace), trace.axes, trim(trace.log));
     }
   }
   return text;
