@@ -9,9 +9,10 @@ warpforge: configure python-deps sandbox-deps
 forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 	$(BUILD)/warpforge run problems/cpu --out $(BUILD)/example --attempts 24
 
-forge-suite: warpforge ## Judge the shipped GPU kernels again, on held-out sizes too, and rebuild the report (needs an H100)
+forge-suite: all python-deps sandbox-deps ## Judge the shipped GPU kernels again, on held-out sizes too, and rebuild the report (needs an H100)
 	rm -rf $(BUILD)/suite
-	$(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 8 --calls 20
+	LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 8 --calls 20
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
 	cmake --build $(BUILD) --parallel $(JOBS) --target forge_planner_bench

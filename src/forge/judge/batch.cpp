@@ -57,6 +57,13 @@ std::vector<Job> open_jobs(const fs::path& batch) {
   return jobs;
 }
 
+std::vector<Build> build_here(const std::vector<Solution>& solutions, const JudgeOptions& options) {
+  CompileOptions compiling;
+  compiling.cache_dir = options.cache_dir;
+  compiling.stop = options.stop;
+  return compile_all(solutions, device_facts(options.device, options.gpu).target, compiling);
+}
+
 // The library that came with each job, or else one built here. All are built before anything is timed.
 std::vector<Build> builds_for(const fs::path& batch, const std::vector<Job>& jobs, const JudgeOptions& options) {
   const Target& target = device_facts(options.device, options.gpu).target;
@@ -68,10 +75,7 @@ std::vector<Build> builds_for(const fs::path& batch, const std::vector<Job>& job
     builds[i].library = library;
     if (!builds[i].ok) unbuilt.push_back(jobs[i].solution);
   }
-  CompileOptions compiling;
-  compiling.cache_dir = options.cache_dir;
-  compiling.stop = options.stop;
-  const std::vector<Build> fresh = compile_all(unbuilt, target, compiling);
+  const std::vector<Build> fresh = build_here(unbuilt, options);
   auto next = fresh.begin();
   for (Build& build : builds) {
     if (!build.ok) build = *next++;
@@ -178,13 +182,17 @@ void prepare_batch(const fs::path& batch, const JudgeOptions& options, const Bat
   for (const Device device : {Device::kCpu, Device::kCuda}) {
     const JudgeOptions own = on_device(options, device);
     std::vector<Heat> heats;  // one for each workload, since each size is compiled apart
+    std::vector<Solution> baselines;
     std::set<fs::path> seen;
     for (const Heat& heat : heats_of(batch, own, how.first)) {
-      if (!seen.insert(heat.problem.directory).second || !compiles_baseline(heat.problem, own)) continue;
+      if (!seen.insert(heat.problem.directory).second) continue;
+      if (heat.problem.rules.baseline) baselines.push_back(*heat.problem.rules.baseline);
+      if (!compiles_baseline(heat.problem, own)) continue;
       for (const Workload& workload : heat.problem.workloads) {
         heats.emplace_back(Heat{heat.problem, {}, {}}).problem.workloads = {workload};
       }
     }
+    if (!baselines.empty()) build_here(baselines, own);
     share_out(heats, own, how.lanes, [](Judge& judge, const Heat& heat) { judge.compile_baseline(heat.problem); });
   }
 }

@@ -291,6 +291,11 @@ void copy_problem(const Problem& problem, const fs::path& directory) {
   if (problem.rules.baseline) {
     const std::string baseline = parse_file(rules)["baseline"].text();
     copy(problem.directory / baseline, baseline);
+    // A bare source's headers lie beside it, and a solution.json holds its own.
+    const fs::path folder = fs::path(baseline).parent_path();
+    for (const Source& source : problem.rules.baseline->sources) {
+      if (!baseline.ends_with(".json")) write_file(directory / folder / source.path, source.content);
+    }
   }
   copy(problem.workload_file, "workload.jsonl");
   copy(problem.directory / "definition.json", "definition.json");

@@ -131,6 +131,15 @@ TEST(Problems, TheirOwnBaselineIsTimedAndChecked) {
   EXPECT_THAT(shared_judge().judge(load_problem(folder.path()), honest), IsRefused(kInvalidReference, "own baseline"));
 }
 
+TEST(Problems, ACopyHoldsItsBaselinesHeaders) {
+  const TempDir folder;
+  write_file(folder.path() / "own/peer/baseline.cpp", "#include \"shared.h\"\n");
+  write_file(folder.path() / "own/peer/shared.h", "int x;\n");
+  const Problem problem = with_rules(folder.path() / "own", R"({"version": 1, "baseline": "peer/baseline.cpp"})");
+  copy_problem(problem, folder.path() / "copy");
+  EXPECT_EQ(load_problem(folder.path() / "copy").digest, problem.digest);
+}
+
 TEST(Judge, ServesSeveralThreads) {
   std::array<Verdict, 3> verdicts;
   {
