@@ -4,7 +4,7 @@
 #include "bench/options.h"
 #include "bench/report.h"
 #include "command/command.h"
-#include "format/formats.h"
+#include "layer_arguments.h"
 
 namespace wd {
 namespace {
@@ -36,24 +36,11 @@ int run_bench(const Request& request) {
   return 1;
 }
 
-void declare_layer(Arguments& arguments, bench::Options& options) {
-  arguments.add_optional("MODEL", options.models,
-                         "Config files, checkpoint folders or presets (default: the first): " + bench::preset_list());
-  arguments.add("--hidden", options.hidden, "With the next three, the sizes of a SwiGLU layer");
-  arguments.add("--intermediate", options.intermediate, "Neurons in an expert");
-  arguments.add("--experts", options.experts, "Experts in the layer");
-  arguments.add("--top-k", options.top_k, "Experts for each token");
-  arguments.add("--tensor-parallel", options.tensor_parallel, "Time one of this many slices of each expert");
-  arguments.add("--format", options.formats, "A list of " + format_names() + "; or all (default: the model's own)");
-  arguments.add("--group-size", options.group_size, "Weights under one INT4 scale");
-  arguments.add("--weights", options.weights_file, "A file of raw BF16 that bf16-packed repeats (default: Gaussian)");
-  arguments.add("--block", options.block, "Include the router and the shared expert");
-}
-
 Action declare(Arguments& arguments) {
   auto request = std::make_shared<Request>();
   bench::Options& options = request->options;
   declare_layer(arguments, options);
+  arguments.add("--block", options.block, "Include the router and the shared expert");
   arguments.add("--tokens", options.tokens, "A list of batch sizes");
   arguments.add("--routing", options.routings, "uniform, skewed (Zipf, exponent 1) or both");
   arguments.add("--device", options.device, "auto, cpu or cuda");

@@ -61,7 +61,7 @@ TuningEntry entry_of(const Config& entry) {
   refuse_other_fields(entry, {"card", "hidden", "intermediate", "experts", "top_k", "format", "tokens", "tuning"});
   const std::vector<Config> tokens = entry["tokens"].items();
   if (tokens.size() != 2) entry["tokens"].reject("it must be [fewest, most]");
-  const int fewest_tokens = tokens[0].integer(1, kChunkTokens);
+  const int fewest_tokens = tokens[0].integer(1, kMaxChunkTokens);
   return {.card = card_of(entry["card"]),
           .layer = {.hidden = entry["hidden"].integer(1, WD_MAX_WIDTH),
                     .intermediate = entry["intermediate"].integer(1, WD_MAX_WIDTH),
@@ -69,7 +69,7 @@ TuningEntry entry_of(const Config& entry) {
                     .top_k = entry["top_k"].integer(1, WD_MAX_TOP_K),
                     .format = format_of(entry["format"])},
           .fewest_tokens = fewest_tokens,
-          .most_tokens = tokens[1].integer(fewest_tokens, kChunkTokens),
+          .most_tokens = tokens[1].integer(fewest_tokens, kMaxChunkTokens),
           .tuning = tuning_of(entry["tuning"])};
 }
 

@@ -1,5 +1,8 @@
 #include "cuda/device.h"
 
+#include <array>
+#include <mutex>
+
 #include "base/error.h"
 #include "cuda/check.h"
 
@@ -33,6 +36,27 @@ int device_count() {
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
+}
+
+// Asking for a name takes far longer than a launch, so it is asked once.
+std::string_view current_card() {
+  constexpr int kMostCards = 64;  // any further ones go without the tuning table
+  struct Card {
+    int device = -1;
+    std::array<char, sizeof cudaDeviceProp{}.name> name{};
+  };
+  static std::mutex mutex;
+  static std::array<Card, kMostCards> cards;
+  const int device = current_device();
+  if (device >= kMostCards) return "";
+  const std::scoped_lock lock(mutex);
+  Card& card = cards.at(device);
+  if (card.device != device) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+    card = {device, std::to_array(properties.name)};
+  }
+  return card.name.data();
 }
 
 std::string device_name() {

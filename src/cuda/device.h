@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "moe/block.h"
 
@@ -15,6 +16,7 @@ namespace wd::cuda {
 
 int device_count();
 std::string device_name();
+std::string_view current_card();  // the same name, without allocating; only in a build with the toolkit
 
 void run_block(const wd_context& context, const Block& block, const Batch& batch);
 

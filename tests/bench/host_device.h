@@ -6,7 +6,7 @@ namespace wd::bench {
 
 // The CPU's memory under a GPU's rule for coldness, with a clock that needs no waiting: a call takes kCallTime and a
 // read kReadTime.
-class HostDevice final : public measure::Device {
+class HostDevice : public measure::Device {
  public:
   static constexpr double kCallTime = 8;
   static constexpr double kReadTime = 2;

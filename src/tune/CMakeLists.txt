@@ -1,0 +1,2 @@
+wd_library(wd_tune wd_bench)
+wd_test(tune tune wd_tune)
