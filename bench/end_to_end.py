@@ -217,7 +217,12 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU only checks this script")
     add("--batches", type=numbers, default="1,8,32", help="sequences a step")
     add("--contexts", type=numbers, default="128,4096", help="cached tokens a sequence")
-    add("--formats", nargs="*", choices=warpdecode.format_names()[1:], default=["fp8", "nvfp4", "mxfp4", "int4"])
+    add(
+        "--formats",
+        nargs="*",
+        choices=warpdecode.format_names()[1:],
+        default=["bf16-packed", "fp8", "nvfp4", "mxfp4", "int4"],
+    )
     add("--sections", nargs="+", choices=SECTIONS, default=SECTIONS, help="what to measure")
     add("--steps", type=int, default=20, help="timed decode steps a row")
     add("--prefill", type=int, default=2048, help="prompt tokens")

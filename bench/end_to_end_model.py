@@ -69,7 +69,7 @@ def use_backend(model: Any, backend: str) -> None:
         model.set_experts_implementation("warpdecode" if backend == HOOK else backend)
         return
     report = warpdecode.accelerate(model, None if backend == "bf16" else backend)
-    if any(entry.replaced != "block" for entry in report.entries):
+    if any((entry.replaced, entry.format) != ("block", backend) for entry in report.entries):
         raise RuntimeError(str(report))
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from . import abi, ops
+from ._pack import Packing, measure_packing
 from .abi import BadFileError, Error, InvalidArgumentError, UnsupportedError, format_names
 from .checkpoint import Checkpoint, load_block
 from .modules import Block, Experts, Projection, Router, dequantize, quantize
@@ -17,6 +18,7 @@ __all__ = [
     "Experts",
     "ExpertsOptions",
     "InvalidArgumentError",
+    "Packing",
     "Projection",
     "Router",
     "RoutingRule",
@@ -25,6 +27,7 @@ __all__ = [
     "dequantize",
     "format_names",
     "load_block",
+    "measure_packing",
     "ops",
     "quantize",
 ]

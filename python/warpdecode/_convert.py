@@ -7,7 +7,7 @@ import torch
 from . import _structs, abi
 from ._context import call
 from ._views import require_form, storage_dtype, views_of
-from .options import ExpertsOptions
+from .options import PACKED_BF16, ExpertsOptions
 
 
 def empty_planes(dense: torch.Tensor, options: ExpertsOptions) -> list[torch.Tensor]:
@@ -26,6 +26,8 @@ def empty_planes(dense: torch.Tensor, options: ExpertsOptions) -> list[torch.Ten
 
 
 def quantize(dense: torch.Tensor, options: ExpertsOptions) -> list[torch.Tensor]:
+    if options.format == PACKED_BF16:
+        raise abi.InvalidArgumentError(f"no operator makes {PACKED_BF16}, whose size varies: call warpdecode.quantize")
     planes = empty_planes(dense, options)
     dense = dense.contiguous()
     matrices = _structs.matrices_of(options, dense.shape[0], dense.shape[1], dense.shape[2])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from . import _convert, abi
-from ._structs import DOWN, EXPERT_MAP, GATE, UP
+from ._structs import DOWN, EXPERT_MAP, GATE, UP, expert_slice, planes_of
 from .options import ExpertsOptions
 
 CHUNK_BYTES = 256 << 20  # of one projection, in BF16
@@ -33,10 +33,15 @@ def _dense(planes: Tensors, options: ExpertsOptions, is_down: bool) -> torch.Ten
 
 
 def _chunk_forward(
-    rows: torch.Tensor, owners: torch.Tensor, ends: torch.Tensor, tensors: Tensors, options: ExpertsOptions
+    rows: torch.Tensor,
+    owners: torch.Tensor,
+    ends: torch.Tensor,
+    tensors: Tensors,
+    chunk: slice,
+    options: ExpertsOptions,
 ) -> torch.Tensor:
     def project(inputs: torch.Tensor, part: slice) -> torch.Tensor:
-        planes = tensors[part]
+        planes = expert_slice(planes_of(tensors, part), chunk)
         outputs = torch.nn.functional.grouped_mm(inputs, _dense(planes, options, part == DOWN).mT, offs=ends)
         return outputs if planes[4] is None else outputs.add_(planes[4][owners])
 
@@ -71,7 +76,7 @@ def forward(
         rows = x[slots // top_k]
         if options.weight_on_input:
             rows *= slot_weights[slots]
-        chunk = [None if tensor is None else tensor[first:last] for tensor in tensors[:EXPERT_MAP]]
-        outputs = _chunk_forward(rows, owners[low:high] - first, starts[first + 1 : last + 1] - low, chunk, options)
+        ends = starts[first + 1 : last + 1] - low
+        outputs = _chunk_forward(rows, owners[low:high] - first, ends, tensors, slice(first, last), options)
         slot_outputs[slots] = outputs if options.weight_on_input else outputs.mul_(slot_weights[slots])
     return slot_outputs.view(tokens, top_k, shape.hidden).sum(1, dtype=torch.float32)

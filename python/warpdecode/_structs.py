@@ -3,22 +3,48 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 
 from . import abi
 from ._views import DTYPES, FLOATS, View, checked
-from .options import ExpertsOptions, decode_experts, decode_rule
+from .options import PACKED_BF16, ExpertsOptions, decode_experts, decode_rule
 
-# An operator takes experts as one list: these five for gate, then for up, then for down, and last the expert map.
+# An operator takes experts as one list: these five for gate, then for up, then for down, and then the expert map.
+# Packed BF16 goes on with these two for each of the three.
 PLANES = ("weights", "scales", "zero_points", "global_scales", "bias")
+EXCEPTION_PLANES = ("exceptions", "exception_list")
 GATE, UP, DOWN = (slice(start, start + len(PLANES)) for start in range(0, 3 * len(PLANES), len(PLANES)))
 EXPERT_MAP = DOWN.stop
 
 Views = Sequence[View | None]
+_Plane = TypeVar("_Plane")
 
 _CACHED_LAYERS = 1024
 _BYTES = (torch.uint8, torch.int8)
+
+
+def planes_of(tensors: Sequence[_Plane], part: slice) -> list[_Plane]:
+    """One projection out of an operator's list: its planes, and then any exception planes."""
+    start = EXPERT_MAP + 1 + part.start // len(PLANES) * len(EXCEPTION_PLANES)
+    return [*tensors[part], *tensors[start : start + len(EXCEPTION_PLANES)]]
+
+
+def joined(gate: Sequence[_Plane], up: Sequence[_Plane], down: Sequence[_Plane], expert_map: _Plane) -> list[_Plane]:
+    """The inverse of `planes_of`."""
+    count = len(PLANES)
+    return [*gate[:count], *up[:count], *down[:count], expert_map, *gate[count:], *up[count:], *down[count:]]
+
+
+def expert_slice(planes: Sequence[torch.Tensor | None], experts: slice) -> list[torch.Tensor | None]:
+    """The exception list stays whole, since the records point into it."""
+    sliced = len(PLANES) + 1
+    return [*(None if plane is None else plane[experts] for plane in planes[:sliced]), *planes[sliced:]]
+
+
+def column_multiple(options: ExpertsOptions) -> int:
+    return abi.PACKED_STEP if options.format == PACKED_BF16 else 8
 
 
 def matrices_of(options: ExpertsOptions, experts: int, rows: int, columns: int, is_down: bool = False) -> abi.Matrices:
@@ -34,23 +60,25 @@ def matrices_of(options: ExpertsOptions, experts: int, rows: int, columns: int, 
 
 @functools.cache
 def code_bits(options: ExpertsOptions) -> int:
-    return int(abi.layout(matrices_of(options, 1, 1, 8)).weight_row_bytes)
+    columns = column_multiple(options)
+    return int(abi.layout(matrices_of(options, 1, 1, columns)).weight_row_bytes) * 8 // columns
 
 
 def scale_span(options: ExpertsOptions, start: int, stop: int, is_down: bool) -> slice:
     """The scale blocks that hold neurons [start, stop): columns of down's scales, or rows of gate's and up's."""
+    step = column_multiple(options)
 
     def blocks_before(neuron: int) -> int:
         if is_down:
             return int(abi.layout(matrices_of(options, 1, 1, neuron)).scale_columns)
-        return int(abi.layout(matrices_of(options, 1, neuron, 8)).scale_rows)
+        return int(abi.layout(matrices_of(options, 1, neuron, step)).scale_rows)
 
-    return slice(blocks_before(start + (8 if is_down else 1)) - 1, blocks_before(stop))
+    return slice(blocks_before(start + (step if is_down else 1)) - 1, blocks_before(stop))
 
 
 def _code_dtypes(options: ExpertsOptions) -> tuple[torch.dtype, ...]:
     four, eight = (*_BYTES, torch.int32, torch.float4_e2m1fn_x2), (torch.uint8, torch.float8_e4m3fn)
-    return {4: four, 8: eight}.get(code_bits(options), (torch.bfloat16,))
+    return {4: four, 8: eight, 12: (torch.uint8,)}.get(code_bits(options), (torch.bfloat16,))
 
 
 def _add_scales(
@@ -76,6 +104,17 @@ def _add_scales(
         struct.zero_expert_stride, struct.zero_row_stride = zeros.byte_stride(0), zeros.byte_stride(1)
 
 
+def _add_exceptions(struct: abi.Projection, planes: Views, name: str, matrices: abi.Matrices, on: torch.device) -> None:
+    records, listed = planes[len(PLANES) :] or (None, None)
+    shape = (matrices.num_experts, matrices.rows)
+    records = checked(records, f"{name}.exceptions", shape, (torch.int64,), on, dense_rows=False)
+    struct.exceptions = records.address
+    struct.exception_expert_stride, struct.exception_row_stride = records.byte_stride(0), records.byte_stride(1)
+    if listed:
+        checked(listed, f"{name}.exception_list", ("entries",), (torch.int32,), on)
+        struct.exception_list, struct.exception_list_bytes = listed.address, listed.shape[0] * listed.dtype.itemsize
+
+
 def projection_struct(
     planes: Views, name: str, matrices: abi.Matrices, options: ExpertsOptions, on: torch.device
 ) -> abi.Projection:
@@ -91,6 +130,10 @@ def projection_struct(
             raise abi.InvalidArgumentError(f"{name}.{PLANES[index]} is given, but {options.format} has none")
     if layout.scale_bytes:
         _add_scales(struct, planes, name, matrices, options, on)
+    if layout.exception_bytes:
+        _add_exceptions(struct, planes, name, matrices, on)
+    elif any(planes[len(PLANES) :]):
+        raise abi.InvalidArgumentError(f"{name}.exceptions is given, but {options.format} has none")
     if planes[3]:
         scales = checked(planes[3], f"{name}.global_scales", (experts,), (torch.float32,), on, dense_rows=False)
         struct.global_scales, struct.global_scale_stride = scales.address, scales.byte_stride(0)
@@ -102,8 +145,9 @@ def projection_struct(
 
 
 def _experts_shape(views: Views, name: str, options: ExpertsOptions, on: torch.device) -> tuple[int, int, int]:
-    if len(views) != EXPERT_MAP + 1:
-        raise abi.InvalidArgumentError(f"{name} has {len(views)} tensors; it must have {EXPERT_MAP + 1}")
+    count = EXPERT_MAP + 1 + (3 * len(EXCEPTION_PLANES) if options.format == PACKED_BF16 else 0)
+    if len(views) != count:
+        raise abi.InvalidArgumentError(f"{name} has {len(views)} tensors; in {options.format} it must have {count}")
     dtypes = _code_dtypes(options)
     up = checked(views[UP][0], f"{name}.up.weights", "EIH", dtypes, on)
     down = checked(views[DOWN][0], f"{name}.down.weights", "EHI", dtypes, on)
@@ -133,11 +177,11 @@ def experts_struct(views: Views, encoded_options: str, on: torch.device, name: s
         beta=activation.beta,
         limit=activation.limit or 0,
         weight_on_input=options.weight_on_input,
-        up=ctypes.pointer(projection_struct(views[UP], f"{name}.up", inward, options, on)),
-        down=ctypes.pointer(projection_struct(views[DOWN], f"{name}.down", outward, options, on)),
+        up=ctypes.pointer(projection_struct(planes_of(views, UP), f"{name}.up", inward, options, on)),
+        down=ctypes.pointer(projection_struct(planes_of(views, DOWN), f"{name}.down", outward, options, on)),
     )
     if activation.gated:
-        struct.gate = ctypes.pointer(projection_struct(views[GATE], f"{name}.gate", inward, options, on))
+        struct.gate = ctypes.pointer(projection_struct(planes_of(views, GATE), f"{name}.gate", inward, options, on))
     elif views[GATE][0]:
         raise abi.InvalidArgumentError(f"{name}.gate is given, but {activation.kind} has no gate")
     if views[EXPERT_MAP]:

@@ -18,6 +18,8 @@ Kernel = IntEnum("Kernel", "AUTO SCALAR TILE", start=0)
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+PACKED_STEP = 32
+MAX_PACKED_COLUMNS = 65535
 
 
 class Error(RuntimeError):
@@ -67,6 +69,11 @@ class Projection(_Sized):
         bias_stride=c_int64,
         bias_dtype=c_int32,
         reserved=c_int32,
+        exceptions=c_void_p,
+        exception_expert_stride=c_int64,
+        exception_row_stride=c_int64,
+        exception_list=c_void_p,
+        exception_list_bytes=c_int64,
     )
 
 
@@ -177,6 +184,17 @@ class Layout(_Sized):
         global_scale_bytes=c_int64,
         scale_dtype=c_int32,
         whole_blocks=c_int32,
+        exception_bytes=c_int64,
+    )
+
+
+class Packing(_Sized):
+    _fields_ = _fields(
+        exceptions=c_int64,
+        exception_list_bytes=c_int64,
+        packed_bytes=c_int64,
+        most_row_exceptions=c_int32,
+        gains=c_int32,
     )
 
 
@@ -207,6 +225,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "wd_last_error": (c_char_p,),
     "wd_cuda_device_count": (c_int32,),
     "wd_format_name": (c_char_p, c_int32),
+    "wd_load_tuning_table": (_STATUS, c_char_p),
     "wd_format_from_name": (_STATUS, c_char_p, POINTER(c_int32)),
     "wd_workspace_bytes": (_STATUS, POINTER(Block), c_int64, c_int32, POINTER(c_size_t)),
     "wd_experts_forward": (_STATUS, POINTER(Context), POINTER(Experts), POINTER(Batch)),
@@ -223,6 +242,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
         c_int32,
         POINTER(Dense),
     ),
+    "wd_measure_packing": (_STATUS, POINTER(Context), POINTER(Matrices), POINTER(Dense), POINTER(Packing)),
+    "wd_pack": (_STATUS, POINTER(Context), POINTER(Matrices), POINTER(Dense), POINTER(Projection)),
     "wd_model_open": (_STATUS, c_char_p, POINTER(_HANDLE)),
     "wd_model_from_config": (_STATUS, c_char_p, POINTER(_HANDLE)),
     "wd_model_free": (None, _HANDLE),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _structs, abi, ops
-from .options import Activation, ExpertsOptions, RoutingRule, decode_experts, decode_rule, encode
+from . import _pack, _structs, abi, ops
+from .options import PACKED_BF16, Activation, ExpertsOptions, RoutingRule, decode_experts, decode_rule, encode
 
 
 class _Weights(nn.Module):
@@ -36,6 +36,8 @@ class Projection(_Weights):
     zero_points: Tensor | None
     global_scales: Tensor | None
     bias: Tensor | None
+    exceptions: Tensor | None
+    exception_list: Tensor | None
 
     def __init__(
         self,
@@ -44,17 +46,33 @@ class Projection(_Weights):
         zero_points: Tensor | None = None,
         global_scales: Tensor | None = None,
         bias: Tensor | None = None,
+        exceptions: Tensor | None = None,
+        exception_list: Tensor | None = None,
     ) -> None:
         super().__init__(
-            weights=weights, scales=scales, zero_points=zero_points, global_scales=global_scales, bias=bias
+            weights=weights,
+            scales=scales,
+            zero_points=zero_points,
+            global_scales=global_scales,
+            bias=bias,
+            exceptions=exceptions,
+            exception_list=exception_list,
         )
 
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[Any]) -> "Projection":
+        """The inverse of `tensors()`."""
+        return cls(*tensors)
+
     def tensors(self) -> list[Tensor | None]:
-        return [self.weights, self.scales, self.zero_points, self.global_scales, self.bias]
+        planes = [self.weights, self.scales, self.zero_points, self.global_scales, self.bias]
+        return planes if self.exceptions is None else [*planes, self.exceptions, self.exception_list]
 
 
 def quantize(weights: Tensor, format: str, group_size: int = 0) -> Projection:
     """Packs BF16 [E,N,K] weights on their own device. `group_size` is for INT4; 0 means 128."""
+    if format == PACKED_BF16:
+        return Projection.from_tensors(_pack.pack(weights, _pack.measure_packing(weights)))
     planes = ops.quantize(weights.detach(), encode(ExpertsOptions(format, group_size)))
     return Projection(planes[0], *(plane if plane.numel() else None for plane in planes[1:]))
 
@@ -101,8 +119,8 @@ class Experts(_Weights):
     @classmethod
     def from_tensors(cls, tensors: Sequence[Any], options: ExpertsOptions) -> "Experts":
         """The inverse of `tensors()`."""
-        up, down = Projection(*tensors[_structs.UP]), Projection(*tensors[_structs.DOWN])
-        gate = Projection(*tensors[_structs.GATE]) if options.activation.gated else None
+        up, down = (Projection(*_structs.planes_of(tensors, part)) for part in (_structs.UP, _structs.DOWN))
+        gate = Projection(*_structs.planes_of(tensors, _structs.GATE)) if options.activation.gated else None
         return cls(gate, up, down, expert_map=tensors[_structs.EXPERT_MAP], **vars(options))
 
     @property
@@ -110,8 +128,9 @@ class Experts(_Weights):
         return decode_experts(self.encoded_options)
 
     def tensors(self) -> list[Tensor | None]:
-        gate = [None] * len(_structs.PLANES) if self.gate is None else self.gate.tensors()
-        return [*gate, *self.up.tensors(), *self.down.tensors(), self.expert_map]
+        up = self.up.tensors()
+        gate = [None] * len(up) if self.gate is None else self.gate.tensors()
+        return _structs.joined(gate, up, self.down.tensors(), self.expert_map)
 
     def forward(self, x: Tensor, ids: Tensor, routing_weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         return ops.experts(x, ids, routing_weights, self.tensors(), self.encoded_options, out_dtype)
@@ -131,13 +150,28 @@ class Experts(_Weights):
         """The same tensors, run by `scalar`, `tile`, `grouped` or `auto`."""
         return self._rebuilt(lambda projection, _: projection, self.expert_map, kernel=kernel)
 
+    def _dense(self, projection: Projection, is_down: bool) -> Tensor:
+        if self.options.format == "bf16" and projection.global_scales is None:
+            return projection.weights.bfloat16()
+        return ops.dequantize(projection.tensors(), self.encoded_options, is_down)
+
+    def gains_by_packing(self) -> bool:
+        """Whether `bf16-packed` takes these sizes, and pays for every matrix."""
+        if not all(_pack.takes_columns(part.weights.shape[1]) for part in (self.up, self.down)):
+            return False
+        parts = [part for part in (self.gate, self.up, self.down) if part is not None]
+        return all(_pack.measure_packing(self._dense(part, part is self.down)).gains for part in parts)
+
     def quantized(self, format: str, group_size: int = 0) -> "Experts":
-        """A copy in another format. Packed, FP16 and FP32 weights go through BF16."""
+        """A copy in another format. Packed, FP16 and FP32 weights go through BF16.
+
+        `bf16-packed` gives `bf16` unless the experts gain by packing.
+        """
+        if format == PACKED_BF16 and not self.gains_by_packing():
+            format = "bf16"
 
         def convert(old: Projection, is_down: bool) -> Projection:
-            plain = self.options.format == "bf16" and old.global_scales is None
-            dense = old.weights.bfloat16() if plain else ops.dequantize(old.tensors(), self.encoded_options, is_down)
-            new = quantize(dense, format, group_size)
+            new = quantize(self._dense(old, is_down), format, group_size)
             new.bias = None if old.bias is None else old.bias.detach().clone()
             return new
 
@@ -146,7 +180,7 @@ class Experts(_Weights):
     def tensor_shard(self, rank: int, world_size: int) -> "Experts":
         """A view of this rank's neurons of every expert. The ranks' outputs sum to the whole."""
         options = self.options
-        neurons = _share(self.up.weights.shape[1], rank, world_size, 8, "neurons")
+        neurons = _share(self.up.weights.shape[1], rank, world_size, _structs.column_multiple(options), "neurons")
         start, stop = options.shard_offset + neurons.start, options.shard_offset + neurons.stop
 
         def cut(tensor: Tensor | None, axis: int, first: int, last: int) -> Tensor | None:
@@ -159,11 +193,13 @@ class Experts(_Weights):
             if not is_down:
                 zeros = cut(whole.zero_points, 1, neurons.start // 8, neurons.stop // 8)
                 bias = cut(whole.bias, 1, neurons.start, neurons.stop)
-                return Projection(whole.weights[:, neurons], scales, zeros, whole.global_scales, bias)
-            per_item = 8 * whole.weights.itemsize // _structs.code_bits(options)
-            weights = whole.weights[:, :, neurons.start // per_item : neurons.stop // per_item]
+                exceptions = cut(whole.exceptions, 1, neurons.start, neurons.stop), whole.exception_list
+                return Projection(whole.weights[:, neurons], scales, zeros, whole.global_scales, bias, *exceptions)
+            bits, item_bits = _structs.code_bits(options), 8 * whole.weights.itemsize
+            weights = whole.weights[:, :, neurons.start * bits // item_bits : neurons.stop * bits // item_bits]
             zeros = cut(whole.zero_points, 2, span.start - base, span.stop - base)
-            return Projection(weights, scales, zeros, whole.global_scales, whole.bias if rank == 0 else None)
+            bias = whole.bias if rank == 0 else None
+            return Projection(weights, scales, zeros, whole.global_scales, bias, whole.exceptions, whole.exception_list)
 
         return self._rebuilt(shard, self.expert_map, shard_offset=start)
 
@@ -176,7 +212,7 @@ class Experts(_Weights):
             ids = torch.arange(count, dtype=torch.int32, device=self.up.weights.device)
 
         def shard(whole: Projection, _: bool) -> Projection:
-            return Projection(whole.weights[kept], *(None if t is None else t[kept] for t in whole.tensors()[1:]))
+            return Projection.from_tensors(_structs.expert_slice(whole.tensors(), kept))
 
         return self._rebuilt(shard, torch.where((ids >= kept.start) & (ids < kept.stop), ids - kept.start, -1))
 

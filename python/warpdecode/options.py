@@ -12,6 +12,8 @@ import torch
 
 from . import abi
 
+PACKED_BF16 = "bf16-packed"
+
 # The largest batches for the library's kernels; docs/python.md has the measurements.
 _MAX_TOKENS_BF16 = 64
 _MAX_TOKENS_PACKED = 512

@@ -123,7 +123,7 @@ def test_block(device, format, kernel):
 def test_quantising_loses_what_its_bits_allow(device, format):
     weights = random_matrices(I, H, device)
     error = row_errors(wd.dequantize(wd.quantize(weights, format), format), weights).mean()
-    lowest, highest = (0, 0) if format == "bf16" else (0.01, 0.04) if "8" in format else (0.05, 0.14)
+    lowest, highest = (0, 0) if "bf16" in format else (0.01, 0.04) if "8" in format else (0.05, 0.14)
     assert lowest <= error <= highest
 
 
@@ -139,6 +139,7 @@ def test_casting_a_module_leaves_its_weights_alone(device):
 def test_uneven_shards_of_shards_sum_to_the_whole(device, format, shard, kernel):
     layer, batch = random_experts(device, format, bias=True, kernel=kernel), random_batch(4, device)
     halves = [getattr(layer, shard)(rank, 2) for rank in range(2)]
-    parts = [getattr(half, shard)(rank, 3) for half in halves for rank in range(3)]
+    ways = 2 if (format, shard) == ("bf16-packed", "tensor_shard") else 3  # it is cut by 32 neurons
+    parts = [getattr(half, shard)(rank, ways) for half in halves for rank in range(ways)]
     total = sum(part(*batch, out_dtype=torch.float32) for part in parts)
     assert_close(total, reference_experts(layer, *batch), KERNELS[kernel])

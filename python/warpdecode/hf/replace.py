@@ -11,7 +11,7 @@ from torch import nn
 from .. import abi
 from ..checkpoint import BlockRules, Checkpoint
 from ..modules import Experts
-from ..options import ExpertsOptions, decode_experts
+from ..options import PACKED_BF16, ExpertsOptions, decode_experts
 from . import blocks, packed
 from .experts import NAME, host_operands, runnable_operands
 
@@ -83,6 +83,9 @@ class _Accelerator:
             if isinstance(operands, str):
                 return operands
             experts = Experts.from_tensors(operands.tensors, decode_experts(operands.options))
+            packs_bf16 = target.format == PACKED_BF16 and experts.down.weights.dtype == torch.bfloat16
+            if packs_bf16 and not experts.gains_by_packing():
+                return None  # the host's own module serves, with no copy
         elif experts.options.format == target.format and target.group_size in (0, experts.options.group_size):
             return None
         packed.install(self.model, name, experts.quantized(target.format, target.group_size))
@@ -119,7 +122,7 @@ class _Accelerator:
         block = self.model.get_submodule(block_name)
         plan = self.plan(block, rules)
         if isinstance(plan, str):
-            reached = takes_routing or self.target is not None
+            reached = takes_routing or isinstance(self.model.get_submodule(name), Experts)
             return Entry(block_name, "experts", format, plan) if reached else Entry(block_name, "nothing", None, plan)
         blocks.fuse(block, plan)
         return Entry(block_name, "block", format)
@@ -129,6 +132,7 @@ def accelerate(model: Any, format: str | None = None, group_size: int = 0) -> Re
     """Runs a transformers model's MoE blocks in the library, in place.
 
     With `format`, the routed experts are quantised to it, a layer at a time. `group_size` is for INT4.
+    `bf16-packed` loses nothing, and leaves in `bf16` a layer that would not gain.
     """
     if not hasattr(model, "set_experts_implementation"):
         raise abi.InvalidArgumentError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
