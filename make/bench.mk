@@ -21,10 +21,9 @@ bench-measure: all
 	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
 	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
 
-bench-peers: all peer-deps ## Time the library against vLLM's kernels and transformers'
+bench-peers: all peer-deps ## Time the library against other projects' kernels
 	mkdir -p $(RESULTS)
-	$(BENCH_PYTHON) -m peers --format bf16,fp8,mxfp4 --peers vllm,triton_kernels,transformers \
-	  --tokens 1,2,4,8,16,32,64,128,256,512 --json $(BUILD)/peers.json
+	$(BENCH_PYTHON) -m peers --published $(PEERS_ARGS) --json $(BUILD)/peers.json
 	mv $(BUILD)/peers.json $(RESULTS)/
 
 bench-render: ## Redraw the docs' tables and plots from the saved JSON

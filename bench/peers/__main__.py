@@ -1,8 +1,10 @@
 """Times the library and other MoE kernels on one GPU: python -m peers"""
 
 import argparse
+import contextlib
 import itertools
 import json
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -11,14 +13,18 @@ from pathlib import Path
 import torch
 import triton
 
+from report.results import Row, load
 from report.table import tables
 from warpdecode import abi
 
-from .contest import Row, contest, succeeded
-from .fetch import VLLM, VLLM_VERSION
-from .precompile import gpu_architecture, precompile
+from . import monomoe_peer
+from .cases import PUBLISHED, Case
+from .contest import contest, succeeded
+from .fetch import Package
+from .precompile import compile_on_gpu, compile_triton, gpu_architecture
 from .problem import SHAPES, Layers, Workload, suits
 from .registry import LIBRARY, PEERS
+from .sweep import EarlierSweeps
 from .timing import REPLAYS, settle
 
 _MAX_TOKENS = 16384
@@ -33,87 +39,130 @@ def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def _token_counts(text: str) -> list[int]:
+def _token_counts(text: str) -> tuple[int, ...]:
     if not all(word.isdecimal() and 1 <= int(word) <= _MAX_TOKENS for word in text.split(",")):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers from 1 to {_MAX_TOKENS}")
-    return [int(word) for word in text.split(",")]
+    return tuple(int(word) for word in text.split(","))
 
 
-def _options() -> argparse.Namespace:
+def _earlier_sweeps(path: str) -> EarlierSweeps:
+    try:
+        return EarlierSweeps(load(Path(path))["rows"])
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m peers", description="Lists are comma-separated.")
     others = [name for name in PEERS if name != LIBRARY]
     for flag, choices, default in (
         ("--model", list(SHAPES), "qwen3-30b"),
         ("--format", list(PEERS[LIBRARY].formats), "bf16,fp8"),
         ("--routing", ["uniform", "skewed"], "uniform"),
-        ("--peers", others, "vllm,triton_kernels"),
+        ("--peers", others, ",".join(others)),
     ):
         parser.add_argument(
             flag, type=_list_of(choices), default=default, help=f"{', '.join(choices)} (default: {default})"
         )
     parser.add_argument("--tokens", type=_token_counts, default="1,2,4,8,16,32,64", help="batch sizes")
+    parser.add_argument("--from-logits", action="store_true", help="include top-k, for the kernels that can")
+    parser.add_argument("--published", action="store_true", help="the docs' models, formats and batches instead")
+    parser.add_argument(
+        "--finalists",
+        type=_earlier_sweeps,
+        default=EarlierSweeps(),
+        metavar="FILE",
+        help="time only the finalists of the sweeps in this earlier report",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the rows here, after each batch size")
-    parser.add_argument("--compile-only", action="store_true", help="fill Triton's cache, without using the GPU")
+    parser.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
     parser.add_argument("--arch", type=int, help="the architecture to compile for, such as 90 (default: the GPU's)")
-    options = parser.parse_args()
-    if not VLLM.exists():
-        parser.error(f"{VLLM} is missing; run `make peer-deps`")
+    return parser
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    """Adds `cases`, and `contests`: each peer with each case that it takes."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    batches = (options.tokens, tuple(options.routing), options.from_logits)
+    asked = [Case(model, format, *batches) for model, format in itertools.product(options.model, options.format)]
+    options.cases = PUBLISHED if options.published else asked
+    options.contests = [(peer, case) for case in options.cases for peer in options.peers if PEERS[peer].takes(case)]
+    for case in options.cases:
+        if not suits(case.shape, case.format):
+            parser.error(f"{case.model} is not a whole number of {case.format} scale blocks, which the peers need")
     if not options.compile_only and not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU, and a torch built for CUDA")
-    for model, format in itertools.product(options.model, options.format):
-        if not suits(SHAPES[model], format):
-            parser.error(f"{model} is not a whole number of {format} scale blocks, which the peers need")
+    for package in _packages(options):
+        if not package.folder.exists():
+            parser.error(f"{package.folder} is missing; run `make peer-deps`")
     return options
 
 
-def _save(path: Path, rows: list[Row]) -> None:
+def _packages(options: argparse.Namespace) -> list[Package]:
+    return [package for peer, _ in options.contests for package in PEERS[peer].packages]
+
+
+def _save(options: argparse.Namespace, rows: list[Row]) -> None:
     report = {
         "version": 1,
         "warpdecode": abi.lib.wd_version().decode(),
         "device": torch.cuda.get_device_name(),
-        "vllm": VLLM_VERSION,
+        **{package.name: package.version for package in _packages(options)},
         "triton": triton.__version__,
         "torch": torch.__version__,
         "replays": REPLAYS,
         "rows": rows,
     }
-    partial = path.with_name(f"{path.name}.partial")
+    partial = options.json.with_name(f"{options.json.name}.partial")
     partial.write_text(json.dumps(report, indent=1) + "\n")
-    partial.replace(path)
+    partial.replace(options.json)
 
 
-def _time_layer(options: argparse.Namespace, model: str, format: str, rows: list[Row]) -> None:
+def _time_case(options: argparse.Namespace, case: Case, rows: list[Row]) -> None:
     device = torch.device("cuda")
-    layers = Layers(SHAPES[model], format, device, torch.cuda.get_device_properties(device).L2_cache_size)
+    layers = Layers(case.shape, case.format, device, torch.cuda.get_device_properties(device).L2_cache_size)
     settle()
-    peers = [peer for peer in (LIBRARY, *options.peers) if format in PEERS[peer].formats]
-    for routing, tokens in itertools.product(options.routing, options.tokens):
-        found = contest(peers, Workload(layers, tokens, routing))
-        rows += [{"model": model, "routing": routing, **row} for row in found]
+    peers = [LIBRARY, *(peer for peer, its_case in options.contests if its_case is case)]
+    for routing, tokens in itertools.product(case.routings, case.tokens):
+        found = contest(peers, case, Workload(layers, tokens, routing, from_logits=case.from_logits), options.finalists)
+        rows += found
         times = ", ".join(f"{row['kernel']} {row['microseconds']:.1f}" for row in found if "microseconds" in row)
-        print(f"{model} {format} {routing} {tokens}: {times}", file=sys.stderr)
+        print(f"{case.model} {case.format} {routing} {tokens}: {times}", file=sys.stderr)
         if options.json:
-            _save(options.json, rows)
+            _save(options, rows)
+
+
+def compile_all(options: argparse.Namespace) -> None:
+    print("compiling the peers' kernels", file=sys.stderr)
+    start = time.monotonic()
+    in_triton = [(peer, case) for peer, case in options.contests if PEERS[peer].in_triton]
+    kernels = compile_triton(in_triton, options.finalists, options.arch or gpu_architecture())
+    print(f"{kernels} Triton kernels are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    for peer, case in options.contests:
+        if peer == "monomoe":
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the timed run reports it
+                monomoe_peer.build()
+        elif PEERS[peer].pipeline and not PEERS[peer].in_triton and torch.cuda.device_count():
+            compile_on_gpu(peer, case, options.finalists)
+    print(f"all are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+
+
+def time_all(options: argparse.Namespace) -> list[Row]:
+    rows: list[Row] = []
+    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+        for case in options.cases:
+            torch.cuda.empty_cache()
+            _time_case(options, case, rows)
+    return rows
 
 
 def main() -> int:
-    options, start = _options(), time.monotonic()
-    cases = list(itertools.product(options.model, options.format))
-    swept = [peer for peer in options.peers if PEERS[peer].swept]
-    to_compile = [
-        (peer, SHAPES[model], format) for model, format in cases for peer in swept if format in PEERS[peer].formats
-    ]
-    print("compiling the peers' kernels", file=sys.stderr)
-    kernels = precompile(to_compile, options.tokens, options.arch or gpu_architecture())
-    print(f"{kernels} kernels are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    options = parse()
+    compile_all(options)
     if options.compile_only:
         return 0
-
-    rows: list[Row] = []
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        for model, format in cases:
-            _time_layer(options, model, format, rows)
-            torch.cuda.empty_cache()
+    rows = time_all(options)
     print(tables(rows))
     return 0 if succeeded(rows) else 1
 

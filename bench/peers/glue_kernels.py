@@ -1,4 +1,4 @@
-"""The least that must happen around vLLM's two GEMMs. They work in FP32, and fuse what can be fused."""
+"""The least that must happen around a peer's two GEMMs. They work in FP32, and fuse what can be fused."""
 
 import triton
 import triton.language as tl
@@ -37,13 +37,21 @@ def _swiglu(
 
 @triton.jit
 def _sum_slots(
-    slots: tl.tensor, out: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr
+    slots: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor | None,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * WIDTH
     terms = slots + first // HIDDEN * TOP_K * HIDDEN + first % HIDDEN + tl.arange(0, WIDTH)
     total = tl.zeros([WIDTH], tl.float32)
     for slot in tl.static_range(TOP_K):
-        total += tl.load(terms + slot * HIDDEN).to(tl.float32)
+        term = tl.load(terms + slot * HIDDEN).to(tl.float32)
+        if weights is not None:
+            term *= tl.load(weights + first // HIDDEN * TOP_K + slot)
+        total += term
     _store_group(total, out, None, WIDTH)
 
 
@@ -60,7 +68,7 @@ def swiglu(gate_up: Tensor, out: Tensor, scales: Tensor | None) -> None:
     _swiglu[(out.numel() // width,)](gate_up, out, scales, out.shape[1], width, num_warps=1)
 
 
-def sum_slots(slots: Tensor, out: Tensor) -> None:
+def sum_slots(slots: Tensor, out: Tensor, weights: Tensor | None = None) -> None:
     _, top_k, hidden = slots.shape
     width = _run_width(hidden)
-    _sum_slots[(out.numel() // width,)](slots, out, hidden, top_k, width, num_warps=1)
+    _sum_slots[(out.numel() // width,)](slots, out, weights, hidden, top_k, width, num_warps=1)

@@ -1,16 +1,18 @@
-"""Fills Triton's disk cache with the sweep's kernels, on every core and without a GPU.
+"""Compiles the sweep's kernels ahead of the timing, on every core.
 
-Each worker runs the peer's own launches on tensors that have no storage, and stops each launch after its compilation.
+Triton's need no GPU: each worker runs the peer's own launches on tensors that have no storage, and stops each launch
+after its compilation.
 """
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +22,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
+from .cases import Case
 from .problem import Layer, Layers, Shape, Workload
 from .registry import PEERS
+from .sweep import EarlierSweeps, Variant
 
 _compiled: set[str] = set()
 
@@ -65,10 +69,10 @@ def _pipeline(peer: str, shape: Shape, format: str, tokens: int) -> Any:
         projections = vars(layers.copies[0]).values()
         on_gpu = (dataclasses.replace(each, weights=each.weights.as_subclass(_OnGpu)) for each in projections)
         layers.copies = [Layer(*on_gpu)]
-    return PEERS[peer].module().Pipeline(Workload(layers, tokens, "uniform", least_calls=1))
+    return PEERS[peer].pipeline_of(Workload(layers, tokens, "uniform", least_calls=1))
 
 
-def _compile(peer: str, shape: Shape, format: str, variant: Any, token_counts: list[int]) -> set[str]:
+def _compile(peer: str, shape: Shape, format: str, variant: Variant, token_counts: list[int]) -> set[str]:
     try:
         for tokens in token_counts:
             _pipeline(peer, shape, format, tokens).run(variant, variant, 0)
@@ -83,13 +87,33 @@ def gpu_architecture() -> int:
     return int(subprocess.check_output(query, text=True).split()[0].replace(".", ""))
 
 
-def precompile(cases: Iterable[tuple[str, Shape, str]], token_counts: list[int], architecture: int) -> int:
-    """Each case is a peer, a shape and a format. Returns the number of kernels."""
-    tasks: dict[tuple[str, Shape, str, Any], list[int]] = {}
-    for peer, shape, format in cases:
-        for tokens in token_counts:
-            for variant in PEERS[peer].module().variants(shape, format, tokens):
-                tasks.setdefault((peer, shape, format, variant), []).append(tokens)
+def _contenders(peer: str, case: Case, earlier: EarlierSweeps) -> Iterator[tuple[Variant, int]]:
+    """Each variant that the sweep will run, with its batch size."""
+    for routing, tokens in itertools.product(case.routings, case.tokens):
+        variants = PEERS[peer].module().variants(case.shape, case.format, tokens)
+        for variant in dict.fromkeys(itertools.chain(*earlier.lineup(peer, case, routing, tokens, variants))):
+            yield variant, tokens
+
+
+def compile_on_gpu(peer: str, case: Case, earlier: EarlierSweeps) -> None:
+    """For a peer that asks the GPU what to compile. One call of each kind then compiles its small kernels."""
+    variants = list(dict.fromkeys(variant for variant, _ in _contenders(peer, case, earlier)))
+    try:
+        layers = Layers(case.shape, case.format, torch.device("cuda"))
+        pipeline = PEERS[peer].pipeline_of(Workload(layers, 1, "uniform", least_calls=1))
+        pipeline.compile(variants)
+        for variant in variants:
+            pipeline.run(variant, variant, 0)
+    except Exception as error:  # the timed run meets it again, and reports it
+        print(f"{peer} did not compile for {case.model}: {error!r}", file=sys.stderr)
+
+
+def compile_triton(contests: Iterable[tuple[str, Case]], earlier: EarlierSweeps, architecture: int) -> int:
+    """Returns the number of kernels."""
+    tasks: dict[tuple[str, Shape, str, Variant], list[int]] = {}
+    for peer, case in contests:
+        for variant, tokens in _contenders(peer, case, earlier):
+            tasks.setdefault((peer, case.shape, case.format, variant), []).append(tokens)
     triton.runtime.cache.triton_key()  # hashes the whole compiler: once, not once a worker
     workers, fork = len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, fork, _compile_in_place_of_launching, (architecture,)) as pool:

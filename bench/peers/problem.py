@@ -12,7 +12,9 @@ import warpdecode
 FP8_BLOCK = 128
 MX_BLOCK = 32
 LEAST_CALLS = 16
+CHECKED_TOKENS = 4
 COLD_CACHE_MULTIPLE = 4
+_PACKED_SHARE = 0.75  # of BF16's bytes, which the library reads once it has packed them
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 # gpt-oss's experts, which are what the MXFP4 peer is written for: gate and up rows alternate, and there are biases.
@@ -30,6 +32,7 @@ class Shape:
 SHAPES = {
     "qwen3-30b": Shape(2048, 768, 128, 8),
     "qwen3-next": Shape(2048, 512, 512, 10),
+    "qwen3.5-35b": Shape(2048, 512, 256, 8),
     "dsv3-tp8": Shape(7168, 256, 256, 8),
     "mixtral": Shape(4096, 14336, 8, 2),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4),
@@ -114,7 +117,8 @@ class Layers:
         gate_up = _random_matrices((shape.experts, 2 * shape.intermediate, shape.hidden), format, device)
         down = _random_matrices((shape.experts, shape.hidden, shape.intermediate), format, device)
         self.expert_bytes = gate_up.expert_bytes() + down.expert_bytes()
-        others = math.ceil(COLD_CACHE_MULTIPLE * cache_bytes / (shape.top_k * self.expert_bytes))
+        fewest_bytes = shape.top_k * self.expert_bytes * (_PACKED_SHARE if format == "bf16" else 1)
+        others = math.ceil(COLD_CACHE_MULTIPLE * cache_bytes / fewest_bytes)
         self.copies = [Layer(gate_up, down), *(Layer(gate_up.clone(), down.clone()) for _ in range(others))]
 
     def gate_and_up(self, fused: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,16 +132,27 @@ class Layers:
 class Workload:
     """Calls with different tokens and routing. Each takes the next copy of the layer."""
 
-    def __init__(self, layers: Layers, tokens: int, routing: str, least_calls: int = LEAST_CALLS) -> None:
-        self.layers, self.tokens = layers, tokens
+    def __init__(
+        self, layers: Layers, tokens: int, routing: str, least_calls: int = LEAST_CALLS, from_logits: bool = False
+    ) -> None:
+        self.layers, self.tokens, self.routing = layers, tokens, routing
         shape, copies = layers.shape, len(layers.copies)
         self.calls = math.ceil(least_calls / copies) * copies
+        self.fewest_calls = min(self.calls, math.ceil(CHECKED_TOKENS / copies) * copies)  # that are cold, and checked
         random = torch.Generator().manual_seed(tokens)
         ranks = torch.randperm(shape.experts, generator=random) + 1.0
         odds = 1 / ranks if routing == "skewed" else torch.ones(shape.experts)
         ids = torch.multinomial(odds.expand(self.calls * tokens, -1), shape.top_k, generator=random)
         self.host_ids = ids.view(self.calls, tokens, shape.top_k).int()
         weights = (0.5 + torch.rand(self.host_ids.shape, generator=random)) / shape.top_k
+        self.logits: list[Tensor] = []
+        if from_logits:
+            logits = -torch.rand((self.calls, tokens, shape.experts), generator=random).bfloat16()
+            chosen = (4 * shape.top_k * weights).log().bfloat16()  # above 0, and so above the others
+            self.logits = [
+                call.to(layers.device, copy=True) for call in logits.scatter(2, self.host_ids.long(), chosen)
+            ]
+            weights = chosen.float().softmax(2)
 
         # Each call's tensors are allocated apart, and so aligned as an engine's would be.
         self.ids = [call.to(layers.device, copy=True) for call in self.host_ids]
@@ -156,8 +171,8 @@ class Workload:
 
     @functools.cached_property
     def checked_calls(self) -> int:
-        """The first calls, with at least four tokens between them."""
-        return min(self.calls, math.ceil(4 / self.tokens))
+        """The first calls, with enough tokens between them."""
+        return min(self.calls, math.ceil(CHECKED_TOKENS / self.tokens))
 
     @functools.cached_property
     def reference(self) -> Tensor:

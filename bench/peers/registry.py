@@ -3,25 +3,44 @@
 import importlib
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
+
+from .cases import Case
+from .fetch import FLASHINFER, HUMMING, TVM_FFI, VLLM, Package
 
 
 @dataclass(frozen=True)
 class Peer:
-    """Its module has `entries(workload)`; if it is `swept`, also `variants(shape, format, tokens)` and `Pipeline`."""
+    """Its module has `entries(workload)`, or else `variants(shape, format, tokens)` and the class named `pipeline`.
+
+    That class is made from a workload, and has `run(first, second, index)` for the variants of its two GEMMs.
+    """
 
     module_name: str
     formats: tuple[str, ...]
-    swept: bool = False
-    optional: bool = False  # its failure is reported, and does not fail the run
+    packages: tuple[Package, ...] = ()
+    pipeline: str = ""
+    in_triton: bool = False  # so its sweep can be compiled without a GPU
+    from_logits: tuple[bool, ...] = (False,)  # the cases that it takes
+    optional: bool = True  # its failure is reported, and does not fail the run
 
     def module(self) -> ModuleType:
         return importlib.import_module(f".{self.module_name}", __package__)
 
+    def pipeline_of(self, workload: Any) -> Any:
+        return getattr(self.module(), self.pipeline)(workload)
+
+    def takes(self, case: Case) -> bool:
+        return case.format in self.formats and case.from_logits in self.from_logits
+
 
 LIBRARY = "warpdecode"
 PEERS = {
-    LIBRARY: Peer("library", ("bf16", "fp8", "mxfp4")),
-    "vllm": Peer("vllm_peer", ("bf16", "fp8"), swept=True),
-    "triton_kernels": Peer("triton_kernels_peer", ("mxfp4",), swept=True, optional=True),
-    "transformers": Peer("transformers_peer", ("bf16",), optional=True),
+    LIBRARY: Peer("library", ("bf16", "fp8", "mxfp4"), from_logits=(False, True), optional=False),
+    "vllm": Peer("vllm_peer", ("bf16", "fp8"), (VLLM,), "Pipeline", in_triton=True, optional=False),
+    "triton_kernels": Peer("triton_kernels_peer", ("mxfp4",), (VLLM,), "Pipeline", in_triton=True),
+    "humming": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Pipeline"),
+    "humming-a8": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Fp8InputPipeline"),
+    "monomoe": Peer("monomoe_peer", ("fp8",), (FLASHINFER, TVM_FFI), from_logits=(True,)),
+    "transformers": Peer("transformers_peer", ("bf16",)),
 }

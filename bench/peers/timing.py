@@ -26,6 +26,8 @@ class Entry:
     kernel: str
     call: Call
     tuning: str = ""
+    finalists: list[list[str]] | None = None  # of the sweep that chose the tuning
+    bytes: float | None = None  # that it reads, if not the workload's
     complete: bool = True  # False for a part of the work, whose output is not the layer's
 
 

@@ -1,15 +1,18 @@
-"""transformers' `grouped_mm` experts. Its sort is part of the function, and so of the time."""
+"""transformers' experts: `grouped_mm`, whose sort is part of the function and so of the time, and `batched_mm`."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
-import torch
 import transformers
 from torch import Tensor
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import batched_mm_experts_forward, grouped_mm_experts_forward
 
 from .problem import Workload
 from .timing import Entry
+
+# batched_mm copies an expert for each token that chose it, so it has no chance in a larger batch.
+_MOST_BATCHED_TOKENS = 4
 
 
 def entries(workload: Workload) -> Iterator[Entry]:
@@ -27,11 +30,11 @@ def entries(workload: Workload) -> Iterator[Entry]:
         for layer in layers.copies
     ]
 
-    def call(index: int) -> Tensor:
+    def call(forward: Callable[..., Tensor], index: int) -> Tensor:
         module = modules[workload.copy_of(index)]
-        y: torch.Tensor = grouped_mm_experts_forward(
-            module, workload.x[index], workload.ids[index], workload.weights[index]
-        )
-        return y
+        return forward(module, workload.x[index], workload.ids[index], workload.weights[index])
 
-    yield Entry("transformers", call, f"grouped_mm, transformers {transformers.__version__}")
+    version = f"transformers {transformers.__version__}"
+    yield Entry("grouped_mm", functools.partial(call, grouped_mm_experts_forward), version)
+    if workload.tokens <= _MOST_BATCHED_TOKENS:
+        yield Entry("batched_mm", functools.partial(call, batched_mm_experts_forward), version)

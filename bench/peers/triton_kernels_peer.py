@@ -5,9 +5,7 @@ The activation is fused into the first GEMM. The routing tables are made once an
 
 import functools
 import importlib
-import sys
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +14,11 @@ from torch import Tensor
 
 from .fetch import VLLM
 from .problem import Layers, Matrices, Shape, Workload
-from .sweep import best_pair
-from .timing import Entry
 
 
 @functools.cache
 def _module(name: str) -> Any:
-    if str(VLLM) not in sys.path:
-        sys.path.insert(0, str(VLLM))
+    VLLM.make_importable()
     return importlib.import_module(f"triton_kernels.{name}")
 
 
@@ -107,10 +102,3 @@ class Pipeline:
         routing, gather, scatter = self._routing[index]
         neurons = self._gemm(x, layer.gate_up, first, routing, gather_indx=gather, fused_activation=self._activation)
         return self._gemm(neurons, layer.down, second, routing, scatter_indx=scatter, gammas=routing.gate_scal)
-
-
-def entries(workload: Workload) -> Iterator[Entry]:
-    pipeline = Pipeline(workload)
-    candidates = variants(workload.layers.shape, workload.layers.format, workload.tokens)
-    first, second = best_pair(workload, candidates, pipeline.run)
-    yield Entry("triton_kernels", functools.partial(pipeline.run, first, second), f"gate/up {first}; down {second}")

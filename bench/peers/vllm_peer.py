@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +10,7 @@ from torch import Tensor
 
 from . import glue_kernels, vllm_source
 from .problem import FP8_BLOCK, Matrices, Shape, Workload
-from .sweep import best_pair
-from .timing import Entry
+from .sorting import assignments
 
 _COMPUTE_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -93,21 +90,6 @@ def variants(shape: Shape, format: str, tokens: int) -> list[Tile]:
     return found
 
 
-def aligned(ids: list[int], block: int) -> tuple[list[int], list[int]]:
-    """The (token, slot) pairs in order of expert, each expert's padded to whole blocks; and each block's expert."""
-    by_expert: dict[int, list[int]] = {}
-    for pair, expert in enumerate(ids):
-        by_expert.setdefault(expert, []).append(pair)
-    pairs, experts = [], []
-    for expert, own in sorted(by_expert.items()):
-        pairs += own + [len(ids)] * (-len(own) % block)
-        experts += [expert] * math.ceil(len(own) / block)
-    return pairs, experts
-
-
-Assignment = tuple[Tensor | None, Tensor, Tensor]  # sorted pairs, each block's expert, the padded count
-
-
 class Pipeline:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
@@ -118,7 +100,7 @@ class Pipeline:
         self._x = self._operand(workload.tokens, shape.hidden)
         self._neurons = self._operand(workload.tokens * shape.top_k, shape.intermediate)
         self._outputs = [torch.empty_like(x) for _ in range(workload.calls)]
-        self._assignments = functools.cache(self._assign)
+        self._assignments = functools.cache(functools.partial(assignments, workload))
 
     def _operand(self, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
         x = self._workload.x[0]
@@ -126,21 +108,6 @@ class Pipeline:
             return x.new_empty((rows, columns)), None
         scales = x.new_empty((rows, columns // FP8_BLOCK), dtype=torch.float32)
         return x.new_empty((rows, columns), dtype=torch.float8_e4m3fn), scales
-
-    def _assign(self, block: int, unsorted: bool) -> list[Assignment]:
-        """Made once and not timed. The grid is trimmed to the blocks that the busiest call needs."""
-
-        def upload(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32).to(self._workload.layers.device)
-
-        if unsorted:
-            return [(None, ids.view(-1), upload([ids.numel() * block])) for ids in self._workload.ids]
-        calls = [aligned(ids.flatten().tolist(), block) for ids in self._workload.host_ids]
-        length = 16 * math.ceil(max(len(pairs) for pairs, _ in calls) / 16)
-        return [
-            (upload(pairs + [0] * (length - len(pairs))), upload(experts), upload([len(pairs)]))
-            for pairs, experts in calls
-        ]
 
     def _gemm(self, index: int, a: tuple[Tensor, Tensor | None], b: Matrices, c: Tensor, tile: Tile) -> None:
         is_down = c is self._slots
@@ -173,12 +140,5 @@ class Pipeline:
             glue_kernels.sum_slots(self._slots, self._outputs[index])
         return self._outputs[index]
 
-
-def entries(workload: Workload) -> Iterator[Entry]:
-    pipeline = Pipeline(workload)
-    candidates = variants(workload.layers.shape, workload.layers.format, workload.tokens)
-    first, second = best_pair(workload, candidates, pipeline.run)
-    best = functools.partial(pipeline.run, first, second)
-    tuning = f"gate/up {first}; down {second}"
-    yield Entry("vllm", best, tuning)
-    yield Entry("vllm-gemms-alone", functools.partial(best, glue=False), tuning, complete=False)
+    def gemms_alone(self, first: Tile, second: Tile, index: int) -> Tensor:
+        return self.run(first, second, index, glue=False)

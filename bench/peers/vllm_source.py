@@ -60,11 +60,9 @@ def _surroundings() -> dict[str, Any]:
 
 @functools.cache
 def functions() -> SimpleNamespace:
-    if not VLLM.exists():
-        raise FileNotFoundError(f"{VLLM} is missing; run `make peer-deps`")
     namespace = _surroundings()
     for name, wanted in _FUNCTIONS.items():
-        path = VLLM / name
+        path = VLLM.folder / name
         module = ast.parse(path.read_text())
         module.body = [node for node in module.body if isinstance(node, ast.FunctionDef) and node.name in wanted]
         # Under its real file name, where Triton looks for a kernel's text.
@@ -83,7 +81,9 @@ def shipped_configs(shape: Shape, format: str, tokens: int) -> list[dict[str, in
     quantization = ("fp8_w8a8", [FP8_BLOCK, FP8_BLOCK]) if format == "fp8" else (None, None)
     sizes = (tokens, shape.experts, shape.intermediate, shape.hidden, shape.top_k)
     configs = [functions().get_default_config(*sizes, *quantization)]
-    for path in sorted(VLLM.glob(f"configs/E={shape.experts},N={shape.intermediate},device_name=NVIDIA_H[12]00*")):
+    for path in sorted(
+        VLLM.folder.glob(f"configs/E={shape.experts},N={shape.intermediate},device_name=NVIDIA_H[12]00*")
+    ):
         if _is_for(path, format):
             table = {int(batch): config for batch, config in json.loads(path.read_text()).items() if batch.isdigit()}
             configs.append(table[min(table, key=lambda batch: abs(batch - tokens))])

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 import os
+import random
 import zipfile
 
 import pytest
 import torch
 
 from peers import fetch, library
+from peers.cases import Case
 from peers.problem import Layer, Layers, Shape, Workload
+from peers.sweep import FINALISTS, EarlierSweeps, best_pair
 
 SHAPE = Shape(hidden=256, intermediate=128, experts=8, top_k=2)
 CPU = torch.device("cpu")
@@ -31,11 +34,52 @@ def test_the_library_matches_the_reference(format):
         assert 2e-3 < error_of(entry.call, workload) < 3e-3
 
 
+def test_packed_weights_are_the_same_layer_in_three_quarters_of_the_bytes():
+    workload = Workload(Layers(SHAPE, "bf16", CPU), 3, "uniform", least_calls=2)
+    packed = list(library.entries(workload))[-1]
+    assert packed.kernel == "warpdecode-packed"
+    assert 0.75 < packed.bytes / workload.distinct_bytes() < 0.78
+
+
+def test_logits_lead_to_the_routing_of_the_reference():
+    workload = Workload(Layers(SHAPE, "fp8", CPU), 4, "uniform", least_calls=2, from_logits=True)
+    assert torch.equal(workload.logits[1].topk(2).indices.sort().values, workload.ids[1].long().sort().values)
+    assert error_of(next(library.entries(workload)).call, workload) < 3e-3
+
+
 def test_transformers_matches_the_reference():
     from peers import transformers_peer
 
     workload = Workload(Layers(SHAPE, "bf16", CPU), 3, "uniform", least_calls=2)
-    assert error_of(next(transformers_peer.entries(workload)).call, workload) < 6e-3
+    errors = {entry.kernel: error_of(entry.call, workload) for entry in transformers_peer.entries(workload)}
+    assert errors.keys() == {"grouped_mm", "batched_mm"}
+    assert max(errors.values()) < 6e-3
+
+
+def test_monomoe_gets_gate_and_up_rows_in_turns_of_eight():
+    from peers.monomoe_peer import interleaved
+
+    rows = torch.arange(32, dtype=torch.uint8).view(1, 32, 1).expand(2, 32, 4).contiguous()
+    assert interleaved(rows)[1, :, 3].tolist() == [*range(8), *range(16, 24), *range(8, 16), *range(24, 32)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sweep_finds_each_gemms_best_and_its_finalists_find_it_again(seed):
+    draw, variants = random.Random(seed), list(range(12))
+    first_times, second_times = ([*draw.sample(range(0, 100, 5), 11), math.inf] for _ in range(2))
+
+    def time_of(first, second, final):
+        return first_times[first] + second_times[second] + (0 if final else draw.uniform(0, 14))
+
+    found = best_pair((variants, variants), time_of)
+    assert (first_times[found.first], second_times[found.second]) == (min(first_times), min(second_times))
+
+    row = {"kernel": "vllm", "model": "m", "format": "fp8", "routing": "uniform", "tokens": 2}
+    earlier, case = EarlierSweeps([row | {"finalists": found.finalists}]), Case("m", "fp8", (2, 4))
+    lineup = earlier.lineup("vllm", case, "uniform", 2, variants)
+    assert [len(each) for each in lineup] == [FINALISTS, FINALISTS]
+    assert best_pair(lineup, time_of) == found
+    assert earlier.lineup("vllm", case, "uniform", 4, variants) == (variants, variants)
 
 
 def test_an_unwritten_output_is_an_error_even_where_it_is_not_sampled():
@@ -59,7 +103,7 @@ def test_only_the_needed_files_leave_the_wheel(tmp_path):
     with zipfile.ZipFile(tmp_path / "vllm.whl", "w") as wheel:
         for name in ("model_executor/layers/fused_moe/fused_moe.py", "third_party/triton_kernels/a.py", "other.py"):
             wheel.writestr(f"vllm/{name}", name)
-    fetch.extract(tmp_path / "vllm.whl", tmp_path / "out")
+    fetch.VLLM.extract(tmp_path / "vllm.whl", tmp_path / "out")
     found = sorted(str(path.relative_to(tmp_path / "out")) for path in tmp_path.rglob("*.py"))
     assert found == ["fused_moe.py", "triton_kernels/a.py"]
 
@@ -100,6 +144,14 @@ def test_vllm_matches_the_reference(interpreter, format, limit, tokens, unsorted
     pipeline = Pipeline(workload)
     first, second = Tile(8, 64, 128, 4, 4, unsorted=unsorted), Tile(16, 128, 128, 4, 3, unsorted=unsorted)
     assert error_of(lambda index: pipeline.run(first, second, index), workload) < limit
+
+
+def test_the_weighted_sum_over_slots(interpreter):
+    from peers.glue_kernels import sum_slots
+
+    slots, weights, out = torch.randn(3, 4, 192), torch.rand(3, 4), torch.empty(3, 192)
+    sum_slots(slots, out, weights)
+    torch.testing.assert_close(out, (slots * weights[..., None]).sum(1))
 
 
 def test_the_sweep_holds_vllms_own_tiles_and_its_small_batch_path():

@@ -1,0 +1,30 @@
+"""What a run times: layers, and the batches that each is given."""
+
+from dataclasses import dataclass
+
+from .problem import SHAPES, Shape
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    format: str
+    tokens: tuple[int, ...]
+    routings: tuple[str, ...] = ("uniform",)
+    from_logits: bool = False  # the kernels get the router's logits, and top-k is in their time
+
+    @property
+    def shape(self) -> Shape:
+        return SHAPES[self.model]
+
+
+# Past 64 tokens, to show where an expert-centric kernel wins.
+_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+PUBLISHED = (
+    Case("qwen3-30b", "fp8", _TOKENS),
+    Case("qwen3-30b", "bf16", _TOKENS),
+    Case("qwen3-30b", "mxfp4", _TOKENS),
+    Case("gpt-oss-20b", "mxfp4", _TOKENS),
+    Case("qwen3.5-35b", "fp8", (1, 2, 4, 8), from_logits=True),  # all that MonoMoE takes
+)
