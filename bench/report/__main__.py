@@ -7,20 +7,23 @@ from urllib.parse import quote
 
 from .plot import plot
 from .results import load
+from .summary import peers_section, targets_section
 from .table import escaped, tables
+from .targets import Standing, standings
 
 _INTRODUCTION = """# Benchmark results
 
 `make bench-report` writes this page; [Benchmarks](../benchmarks.md) gives the method. Times are microseconds a layer.
 A peer's time is followed by its ratio to ours, in bold where the peer is faster."""
+_PACKAGES = ("warpdecode", "vllm", "humming-kernels", "flashinfer-python", "triton", "torch")
 
 
-def _section(path: Path, report: dict[str, Any]) -> str:
-    versions = [f"{name} {report[name]}" for name in ("warpdecode", "vllm", "triton", "torch") if name in report]
+def _section(path: Path, report: dict[str, Any], judged: list[Standing]) -> str:
+    versions = [f"{name} {report[name]}" for name in _PACKAGES if name in report]
     scope = "the whole block, with its router" if report.get("block") else "the experts, with routing supplied"
     setting = escaped(f"{report.get('device')}; {', '.join(versions)}. Timed: {scope}.")
     links = f"[Raw JSON]({quote(path.name)}).\n\n![Time against tokens]({quote(path.stem)}.svg)"
-    return f"## {escaped(path.stem)}\n\n{setting} {links}\n\n{tables(report['rows'])}"
+    return f"## {escaped(path.stem)}\n\n{setting} {links}\n\n{tables(report['rows'], judged)}"
 
 
 def render(folder: Path) -> None:
@@ -28,7 +31,10 @@ def render(folder: Path) -> None:
     if not reports:
         raise ValueError(f"{folder} holds no JSON reports")
     files = {path.with_suffix(".svg"): plot(report["rows"]) for path, report in reports.items()}
-    sections = [_section(path, report) for path, report in reports.items()]
+    judged = standings(list(reports.values()))
+    sections = targets_section(judged)
+    sections += [part for report in reports.values() for part in peers_section(report["rows"])]
+    sections += [_section(path, report, judged) for path, report in reports.items()]
     files[folder / "README.md"] = "\n\n".join([_INTRODUCTION, *sections]) + "\n"
     for path, text in files.items():
         path.write_text(text, encoding="utf-8")

@@ -9,9 +9,11 @@ from .results import Row, grouped, is_valid, layer_of, series_of
 
 _WIDTH, _HEIGHT, _COLUMNS, _LEGEND_HEIGHT = 300, 250, 3, 30
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, _WIDTH - 14, 24, _HEIGHT - 40
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's, for colour blindness
+# For colour blindness: Okabe and Ito's, with Paul Tol's wine in place of their yellow.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#000000")
 _FLOOR_STYLE = 'stroke="#555" stroke-dasharray="4 3"'
-_ONLY_IN_TABLES = ("warpdecode-overlap", "vllm-gemms-alone")  # they would hide the lines that they lie next to
+# They would hide the lines that they lie next to, or stretch the axis.
+_ONLY_IN_TABLES = ("warpdecode-overlap", "vllm-gemms-alone", "batched_mm")
 
 Points = list[tuple[float, float]]
 

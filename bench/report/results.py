@@ -36,6 +36,16 @@ def is_ours(row: Row) -> bool:
     return row["kernel"] in ("auto", "scalar", "tile") or str(row["kernel"]).startswith("warpdecode")
 
 
+def is_default(row: Row) -> bool:
+    """The library as a user gets it."""
+    return row["kernel"] in ("auto", "warpdecode") and not row.get("tuning")
+
+
+def is_rival(row: Row) -> bool:
+    """A peer that computes the whole layer."""
+    return not is_ours(row) and not row["kernel"].endswith("-gemms-alone")
+
+
 def series_of(row: Row) -> str:
     """A peer's tuning changes from row to row and is a result; the library's is part of what was asked for."""
     name = "warpdecode" if row["kernel"] == "auto" else str(row["kernel"])
@@ -43,7 +53,7 @@ def series_of(row: Row) -> str:
 
 
 def layer_of(row: Row) -> str:
-    return f"{row['model']}, {row['format']}"
+    return f"{row['model']}, {row['format']}" + (", with top-k" if row.get("from_logits") else "")
 
 
 def is_valid(row: Row) -> bool:

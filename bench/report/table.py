@@ -1,12 +1,19 @@
 """Markdown tables: one for each layer, with a row for each batch and a column for each kernel."""
 
 import re
+from collections.abc import Sequence
 
 from .results import Row, grouped, is_ours, is_valid, layer_of, series_of
+from .targets import ONE_TOKEN, PACKED, Standing
 
 
 def escaped(text: str) -> str:
     return re.sub(r"([\\|<>&`*\[\]])", r"\\\1", " ".join(text.split()))
+
+
+def grid(heading: list[str], lines: list[list[str]], text_columns: int = 1) -> str:
+    rule = ["---" if column < text_columns else "--:" for column in range(len(heading))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heading, rule, *lines))
 
 
 def _cell(row: Row | None, ours: Row | None) -> str:
@@ -40,15 +47,29 @@ def _notes(rows: list[Row]) -> list[str]:
     return notes + [f"{escaped(name)} did not run: {escaped(reason)}" for name, reason in refusals]
 
 
-def _table(title: str, rows: list[Row]) -> str:
+def _verdicts(batch: list[Row], standings: Sequence[Standing]) -> str:
+    def text(one: Standing) -> str:
+        if one.target not in (ONE_TOKEN, PACKED):
+            return one.verdict()
+        return (
+            f"{'packed ' if one.target is PACKED else ''}{one.reference / one.microseconds:.2f}x vllm: {one.verdict()}"
+        )
+
+    return "; ".join(text(one) for one in standings if any(one.row is row for row in batch))
+
+
+def _table(title: str, rows: list[Row], standings: Sequence[Standing]) -> str:
     columns = list(grouped(rows, series_of))
     heading = ["routing", "tokens", "MB", "floor", escaped(columns[0]), "TB/s", *map(escaped, columns[1:])]
     batches = grouped(rows, lambda row: (row["routing"], row["tokens"])).values()
-    lines = [heading, ["---", *["--:"] * (len(heading) - 1)], *(_line(batch, columns) for batch in batches)]
-    grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    return "\n\n".join([f"### {escaped(title)}", grid, *_notes(rows)])
+    lines = [_line(batch, columns) for batch in batches]
+    verdicts = [_verdicts(batch, standings) for batch in batches]
+    if any(verdicts):
+        heading.append("target")
+        lines = [[*line, verdict] for line, verdict in zip(lines, verdicts, strict=True)]
+    return "\n\n".join([f"### {escaped(title)}", grid(heading, lines), *_notes(rows)])
 
 
-def tables(rows: list[Row]) -> str:
+def tables(rows: list[Row], standings: Sequence[Standing] = ()) -> str:
     """Times are microseconds. A peer's is followed by its ratio to the library's, in bold where the peer wins."""
-    return "\n\n".join(_table(title, own) for title, own in grouped(rows, layer_of).items())
+    return "\n\n".join(_table(title, own, standings) for title, own in grouped(rows, layer_of).items())

@@ -6,7 +6,9 @@ import pytest
 
 from report.__main__ import render
 from report.plot import LogAxis, plot
+from report.summary import peers_section, targets_section
 from report.table import tables
+from report.targets import standings
 from warpdecode import abi
 
 
@@ -38,6 +40,66 @@ def test_a_wrong_or_refused_kernel_gets_no_time():
     assert "| wrong |  | did not run |" in text
     assert r"vllm did not run: no \| \<room\>" in text
     assert len(ElementTree.fromstring(plot(rows)).findall("{*}g")) == 0
+
+
+def verdicts_of(*reports):
+    return [(one.target.name, one.verdict()) for one in standings([{"device": "NVIDIA H100"} | r for r in reports])]
+
+
+@pytest.mark.parametrize(
+    ("format", "time", "verdict"),
+    [
+        ("fp8", 105.9, "aim"),
+        ("bf16", 106.1, "required"),
+        ("bf16-packed", 112.9, "required"),
+        ("mxfp8", 115, "**2.0 over**"),
+        ("nvfp4", 113.9, "aim"),
+        ("int4-zp", 130.9, "required"),
+        ("mxfp4", 131.01, "**0.1 over**"),
+    ],
+)
+def test_a_row_stands_against_the_target_of_its_width(format, time, verdict):
+    rows = [row("auto", format=format, microseconds=time, floor_microseconds=100)]
+    assert [found for _, found in verdicts_of({"rows": rows})] == [verdict]
+    assert tables(rows, standings([{"device": "H100", "rows": rows}])).endswith(f"| {verdict} |")
+
+
+def test_targets_are_only_for_right_answers_at_default_settings_on_an_h100():
+    others = [row("scalar"), row("auto", 128), row("auto", tuning="warps=1"), row("auto", passed=False)]
+    assert verdicts_of({"rows": [other | {"microseconds": 1} for other in others]}) == []
+    assert verdicts_of({"device": "NVIDIA H200", "rows": [row("auto", microseconds=1)]}) == []
+
+
+def test_the_router_is_what_a_block_adds_unless_it_has_a_shared_expert():
+    experts = {"rows": [row("auto", microseconds=20)]}
+    block = row("auto", microseconds=24, floor_microseconds=14.5, bytes=4e7 + 2e6, experts=1000, hidden=1000)
+    assert verdicts_of(experts, {"block": True, "rows": [block]})[1:] == [("the router and top-k", "required")]
+    assert verdicts_of(experts, {"block": True, "rows": [block | {"bytes": 4.5e7}]})[1:] == []
+
+
+def test_speed_ups_over_vllm_are_counted():
+    rows = [
+        row("warpdecode", model="qwen3-30b", microseconds=17),
+        row("vllm", model="qwen3-30b", microseconds=23.8),
+        row("warpdecode-packed", model="qwen3-30b", format="bf16", microseconds=110),
+        row("vllm", model="qwen3-30b", format="bf16", microseconds=128),
+    ]
+    one_token, packed = targets_section(standings([{"device": "H100", "rows": rows}]))[-1].splitlines()[-2:]
+    assert "| 1.35x as fast as vLLM: 1 of 1 | 1.55x as fast as vLLM: 0 of 1 |  |" in one_token
+    assert packed.endswith("| qwen3-30b, bf16, uniform, batch of 1: **10.0 over** |")
+
+
+def test_every_loss_is_listed_and_the_crossover_is_where_they_no_longer_stop():
+    rows = [row("warpdecode", tokens, microseconds=100) for tokens in (1, 2, 4, 8)]
+    rows += [row("a", tokens, microseconds=time) for tokens, time in ((1, 90), (2, 120), (4, 110), (8, 80))]
+    rows += [
+        row("b", 4, microseconds=95),
+        row("a-gemms-alone", 2, microseconds=1),
+        row("c", 2, microseconds=1, passed=False),
+    ]
+    expected = "| m, fp8, uniform | 0.80 to 1.20x | 1: a (0.90x); 4: b (0.95x); 8: a (0.80x) | 4 tokens |"
+    assert peers_section(rows)[-1].splitlines()[-1] == expected
+    assert peers_section(rows[1:2] + rows[5:6])[-1].endswith("| none | not up to 2 tokens |")
 
 
 def test_the_axis_is_logarithmic():

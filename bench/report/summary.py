@@ -1,0 +1,58 @@
+"""The top of the results page: the targets that are met, and where a peer is faster."""
+
+import itertools
+
+from .results import Row, grouped, is_default, is_rival, is_valid, layer_of
+from .table import escaped, grid
+from .targets import MOST_TOKENS, TARGETS, Standing
+
+
+def _tally(own: list[Standing]) -> list[str]:
+    target = own[0].target
+    levels = (target.required, target.aim)
+    counts = [f"{target.text(level)}: {sum(one.excess(level) <= 0 for one in own)} of {len(own)}" for level in levels]
+    worst = max(own, key=lambda one: one.microseconds / max(one.microseconds - one.excess(target.required), 1e-9))
+    where = escaped(f"{layer_of(worst.row)}, {worst.row['routing']}, batch of {worst.row['tokens']}")
+    missed = worst.excess(target.required) > 0
+    return [target.name, *counts, f"{where}: {worst.verdict()}" if missed else ""]
+
+
+def targets_section(standings: list[Standing]) -> list[str]:
+    by_target = [own for target in TARGETS if (own := [one for one in standings if one.target is target])]
+    if not by_target:
+        return []
+    about = (
+        f"The project's targets hold for an H100, at 1 to {MOST_TOKENS} tokens. Each has a required level and an aim. "
+        "Below is how many rows meet each; every table's last column gives a row's own level, or its microseconds over "
+        "the required one. The router's cost is a whole block's time less its experts', if it has no shared expert."
+    )
+    heading = ["target", "required", "aim", "furthest from required"]
+    return ["## Targets", about, grid(heading, [_tally(own) for own in by_target], text_columns=4)]
+
+
+def _contest(rows: list[Row]) -> list[str] | None:
+    ours = {row["tokens"]: row["microseconds"] for row in rows if is_default(row)}
+    rivals = grouped((row for row in rows if is_rival(row) and row["tokens"] in ours), lambda row: row["tokens"])
+    if not rivals:
+        return None
+    best = {tokens: min(rivals[tokens], key=lambda row: row["microseconds"]) for tokens in sorted(rivals)}
+    ratios = {tokens: row["microseconds"] / ours[tokens] for tokens, row in best.items()}
+    losses = [f"{tokens}: {best[tokens]['kernel']} ({ratio:.2f}x)" for tokens, ratio in ratios.items() if ratio < 1]
+    lost_to_the_end = list(itertools.takewhile(lambda tokens: ratios[tokens] < 1, reversed(ratios)))
+    crossover = f"{lost_to_the_end[-1]} tokens" if lost_to_the_end else f"not up to {max(ratios)} tokens"
+    span = f"{min(ratios.values()):.2f} to {max(ratios.values()):.2f}x"
+    layer = escaped(f"{layer_of(rows[0])}, {rows[0]['routing']}")
+    return [layer, span, escaped("; ".join(losses)) or "none", crossover]
+
+
+def peers_section(rows: list[Row]) -> list[str]:
+    contests = grouped(filter(is_valid, rows), lambda row: (layer_of(row), row["routing"])).values()
+    lines = [line for own in contests if (line := _contest(own))]
+    if not lines:
+        return []
+    about = (
+        "Against the fastest peer of each batch size. The last column is the first measured size from which an "
+        "expert-centric kernel stays ahead."
+    )
+    heading = ["layer", "its time over ours", "tokens at which we lose", "a peer wins from"]
+    return ["## Where we lose", about, grid(heading, lines, text_columns=4)]
