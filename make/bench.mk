@@ -45,3 +45,4 @@ $(INTERPRETER):
 test-peers: all peer-deps $(INTERPRETER) ## Check the peer benchmark's launches without a GPU
 	TRITON_INTERPRET=1 $(call BENCH_PYTHON,:$(INTERPRETER)) -m pytest -q tests/bench
 	$(call BENCH_PYTHON,:$(INTERPRETER)) -m peers --compile-only --arch 90 --format bf16,fp8,mxfp4 --tokens 1
+	$(call BENCH_PYTHON,:$(INTERPRETER)) -m peers --compile-only --arch 90 --format fp8 --from-logits

@@ -51,9 +51,8 @@ def _verdicts(batch: list[Row], standings: Sequence[Standing]) -> str:
     def text(one: Standing) -> str:
         if one.target not in (ONE_TOKEN, PACKED):
             return one.verdict()
-        return (
-            f"{'packed ' if one.target is PACKED else ''}{one.reference / one.microseconds:.2f}x vllm: {one.verdict()}"
-        )
+        series = "packed " if one.target is PACKED else ""
+        return f"{series}{one.reference / one.microseconds:.2f}x vllm: {one.verdict()}"
 
     return "; ".join(text(one) for one in standings if any(one.row is row for row in batch))
 
