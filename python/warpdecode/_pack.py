@@ -10,6 +10,8 @@ from ._convert import empty_planes
 from ._views import require_form, views_of
 from .options import PACKED_BF16, ExpertsOptions
 
+_ROWS_A_SPARE_ENTRY = 16
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -50,21 +52,19 @@ def measure_packing(weights: torch.Tensor) -> Packing:
     )
 
 
+def _list_length(packing: Packing, rows: int) -> int:
+    """Rounded up, so that a model's layers have the same shapes and share a compiled graph. The rest is never read."""
+    entries = max(packing.exception_list_bytes // torch.int32.itemsize, rows // _ROWS_A_SPARE_ENTRY, 1)
+    return 1 << (entries - 1).bit_length()
+
+
 def pack(weights: torch.Tensor, packing: Packing) -> list[torch.Tensor | None]:
     """The planes of a projection, and then its exception planes."""
     dense, options = _readable(weights), ExpertsOptions(PACKED_BF16)
     codes, scales, *_ = empty_planes(dense, options)
     records = dense.new_empty(dense.shape[:2], dtype=torch.int64)
-    entries = packing.exception_list_bytes // torch.int32.itemsize
-    planes = [
-        codes,
-        scales,
-        None,
-        None,
-        None,
-        records,
-        records.new_empty(entries, dtype=torch.int32) if entries else None,
-    ]
+    listed = records.new_zeros(_list_length(packing, records.numel()), dtype=torch.int32)
+    planes = [codes, scales, None, None, None, records, listed]
     matrices, source = _source(dense)
     target = _structs.projection_struct(views_of(planes), "result", matrices, options, dense.device)
     call(abi.lib.wd_pack, dense.device, matrices, source, target)

@@ -95,6 +95,27 @@ TEST(Benchmark, CountsDistinctExpertsWithTheirScales) {
   EXPECT_EQ(LayerPool(device, model, false, 0).bytes_read(1), 3 * 256 * 128 * 17 / 32);
 }
 
+TEST(Benchmark, PackedWeightsCountTheirRecordsAndTheirList) {
+  constexpr double kRows = 2 * 128 + 256;
+  constexpr double kFixedBytes = kBf16ExpertBytes * 0.75 + kRows * 9;
+  HostDevice device(500000);
+  Model model = small_model();
+  model.experts.format = WD_FORMAT_BF16_PACKED;
+  Sample sample = gaussian_sample(size_t{128} * 31, 0.1F, 1);
+  for (uint16_t& weight : sample) weight |= 0x3c00;  // none is small enough to be an exception
+  EXPECT_EQ(LayerPool(device, model, false, 0, sample).bytes_read(1), kFixedBytes);
+  for (size_t i = 0; i < sample.size(); i += 32) sample[i] = 0x0101;
+  EXPECT_EQ(LayerPool(device, model, false, 0, sample).bytes_read(1), kFixedBytes + kBf16ExpertBytes / 16.0);
+
+  Settings settings = settings_for({3});
+  settings.weights_file = testing::TempDir() + "bench_sample_" + std::to_string(getpid());
+  EXPECT_THAT([&] { rows_of(device, model, settings); }, testing::ThrowsMessage<Error>(HasSubstr("--weights is")));
+  for (size_t i = 0; i < sample.size(); ++i) sample[i] = i % 32 == 0 ? 0x3e80 + i / 32 : 0x0101;
+  std::ofstream(settings.weights_file).write(reinterpret_cast<const char*>(sample.data()), 2 * std::ssize(sample));
+  EXPECT_TRUE(succeeded(rows_of(device, model, settings)));  // here the listed weights are all that count
+  std::remove(settings.weights_file.c_str());
+}
+
 TEST(Benchmark, ABlockAlsoCountsItsRouterAndSharedExpert) {
   HostDevice device;
   Model model = small_model();
@@ -218,6 +239,14 @@ TEST(Options, ListsMultiply) {
   EXPECT_EQ(settings.variants[3].tuning, "a=1,b=2");
 }
 
+TEST(Options, AllFormatsAreThoseThatTakeTheShape) {
+  Options options;
+  options.models = {"gpt-oss-20b"};
+  options.formats = "all";
+  options.tensor_parallel = 4;
+  EXPECT_EQ(layers_of(options).size(), all_formats().size() - 1);
+}
+
 template <class Field, class Value>
 std::string complaint(Field Options::* field, const Value& value) {
   Options options;
@@ -249,6 +278,7 @@ TEST(Options, ABadValueIsNamed) {
     EXPECT_THAT(complaint(&Options::tokens, tokens), HasSubstr("--tokens")) << tokens;
   }
   EXPECT_THAT(complaint(&Options::formats, "fp8,fp7"), HasSubstr("--format has 'fp7'"));
+  EXPECT_THAT(complaint(&Options::weights_file, "sample"), HasSubstr("--weights needs --format bf16-packed"));
   EXPECT_THAT(complaint(&Options::routings, "zipf"), HasSubstr("--routing"));
   EXPECT_THAT(complaint(&Options::kernels, "fast"), HasSubstr("--kernel"));
   EXPECT_THAT(complaint(&Options::device, "tpu"), HasSubstr("--device"));

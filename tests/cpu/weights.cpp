@@ -120,7 +120,9 @@ Weights every_code(wd_format format, int scale_dtype) {
 
 std::vector<wd_format> format_ids() {
   std::vector<wd_format> ids;
-  for (const FormatInfo& format : all_formats()) ids.push_back(format.id);
+  for (const FormatInfo& format : all_formats()) {
+    if (!format.exceptions) ids.push_back(format.id);
+  }
   return ids;
 }
 

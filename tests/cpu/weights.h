@@ -64,7 +64,7 @@ Weights every_code(wd_format format, int scale_dtype = WD_DTYPE_DEFAULT);
 // The shards, groups and scale types that a format can have.
 std::vector<WeightsOptions> variations(wd_format format);
 
-// A suite that runs once for each format.
+// A suite that runs once for each format that wd_quantize makes. Packed BF16 is in tests/conformance.
 class EachFormat : public testing::TestWithParam<wd_format> {};
 std::vector<wd_format> format_ids();
 std::string format_test_name(const testing::TestParamInfo<wd_format>& format);

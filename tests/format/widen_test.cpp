@@ -60,6 +60,21 @@ TEST(Widen, TheWatchSeesNanCodesAndNoOthers) {
   }
 }
 
+TEST(Widen, Packed12IsExactForEveryCodeAtEveryPlace) {
+  for (uint32_t index = 0; index < 4096 * 8; ++index) {
+    const uint32_t code = (index >> 14 << 15) | (index >> 3 & 0x7ffU);
+    const int place = static_cast<int>(index % 8);
+    uint32_t pairs[4] = {};
+    pairs[place / 2] = code << (place % 2 * 16);
+    uint32_t words[3];
+    for (int i = 0; i < 3; ++i) words[i] = Packed12Element::word(pairs, i);
+    const Bf16Pairs weights = Widen<Packed12Element>::octet(words, Widen<Packed12Element>::kOperand);
+    for (int k = 0; k < 8; ++k) {
+      ASSERT_EQ(bits_of(value_at(weights, k)), k == place ? bits_of(Packed12Element::decode(code)) : 0) << code;
+    }
+  }
+}
+
 TEST(Widen, E2m1IsExact) { expect_widening<E2m1Element>(Widen<E2m1Element>::kOperand, 200, E2m1Element::decode); }
 
 TEST(Widen, E2m1CarriesEveryE4m3ScaleExactly) {

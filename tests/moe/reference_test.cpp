@@ -33,8 +33,13 @@ TestExperts one_neuron_each(ExpertsSpec spec) {
   spec.hidden = spec.intermediate = 8;
   TestExperts experts = zero_experts(spec);
   for (int expert = 0; expert < spec.experts; ++expert) {
-    experts.gate.set_code(expert, 3, 0, code_of(spec.format, 2));
-    experts.up.set_code(expert, 3, 0, code_of(spec.format, -3));
+    for (const auto& [matrix, value] : {std::pair{experts.gate, 2.0F}, {experts.up, -3.0F}}) {
+      if (spec.format == WD_FORMAT_BF16_PACKED) {
+        matrix.set_exceptions(expert, 3, {{0, float_to_bf16(value)}});
+      } else {
+        matrix.set_code(expert, 3, 0, code_of(spec.format, value));
+      }
+    }
     experts.down.set_code(expert, expert, 3, code_of(spec.format, 1));
   }
   return experts;
@@ -58,7 +63,8 @@ ReferenceRouting route(const Layer& layer, const std::vector<float>& logits, int
 
 TEST(Reference, RoundsNothingInAnyFormat) {
   for (const FormatInfo& format : all_formats()) {
-    const std::vector<double> y = output(Layer(one_neuron_each({.format = format.id})), {5, -1, 2, 5, 8}, 0.5F);
+    std::vector<double> y = output(Layer(one_neuron_each({.format = format.id})), {5, -1, 2, 5, 8}, 0.5F);
+    y.resize(8);  // packed BF16 has wider rows
     EXPECT_THAT(y, ElementsAre(0, 0, DoubleNear(kSiluTwoTimesMinusThree / 2, 1e-14), 0, 0,
                                DoubleNear(kSiluTwoTimesMinusThree, 1e-14), 0, 0))
         << format.name;

@@ -27,7 +27,7 @@ Matrix packed(int rows, int columns, int bits) {
 
 ExpertsStep random_step(std::mt19937& random) {
   const auto from_1_to = [&](int most) { return static_cast<int>(random() % most) + 1; };
-  const FormatInfo& format = all_formats()[random() % all_formats().size()];
+  const FormatInfo& format = all_formats()[random() % WD_FORMAT_BF16_PACKED];  // which the tile kernels do not read
   ExpertsStep step{};
   Experts& experts = step.experts;
   experts.count = from_1_to(WD_MAX_EXPERTS);

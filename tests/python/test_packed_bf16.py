@@ -35,7 +35,8 @@ def test_the_measured_size_is_the_real_one(device):
     weights = with_outliers(random_matrices(2 * I, H, device))[:, ::2]
     packing, packed = wd.measure_packing(weights), wd.quantize(weights, FORMAT)
     assert packing.gains and packing.most_row_exceptions >= H // 32
-    assert packing.packed_bytes == sum(plane.nbytes for plane in packed.tensors() if plane is not None)
+    used = (packed.weights, packed.scales, packed.exceptions, packed.exception_list[packed.exception_list != 0])
+    assert packing.packed_bytes == sum(plane.nbytes for plane in used)
     assert packing.packed_bytes < 0.78 * weights.nbytes
     assert torch.equal(bits(wd.dequantize(packed, FORMAT)), bits(weights))
 
@@ -50,7 +51,7 @@ def test_exceptions_reach_chunks_and_shards(device, monkeypatch, shard, kernel):
         weights[:, ::16, 8::32] = torch.randn_like(weights[:, ::16, 8::32])  # exceptions that decide the output
     plain, batch = wd.Experts(*parts, kernel=kernel), random_batch(6, device)
     packed = plain.quantized(FORMAT)
-    assert packed.options.format == FORMAT and packed.down.exception_list is not None
+    assert packed.options.format == FORMAT and packed.down.exception_list.any()
     total = sum(getattr(packed, shard)(rank, 3)(*batch, out_dtype=torch.float32) for rank in range(3))
     assert_close(total, reference_experts(plain, *batch), 2e-2)
 
@@ -81,6 +82,13 @@ def test_a_packed_layer_compiles_whole(device):
     parts = [with_outliers(random_matrices(*shape, device)) for shape in ((I, H), (I, H), (H, I))]
     packed, batch = wd.Experts(*parts).quantized(FORMAT), random_batch(3, device)
     assert torch.equal(torch.compile(packed, fullgraph=True, backend="aot_eager")(*batch), packed(*batch))
+
+
+def test_layers_with_different_exceptions_have_the_same_shapes(device):
+    plain, rough = random_matrices(I, H, device), random_matrices(I, H, device)
+    rough[:, 0, :5] *= 2.0**-30
+    assert wd.measure_packing(rough).exception_list_bytes > wd.measure_packing(plain).exception_list_bytes
+    assert wd.quantize(rough, FORMAT).exception_list.shape == wd.quantize(plain, FORMAT).exception_list.shape
 
 
 def test_bad_packed_input_is_named(device):

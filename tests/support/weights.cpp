@@ -93,7 +93,7 @@ void set_nibble(uint8_t* bytes, int index, uint32_t value) {
   bytes[index / 2] = static_cast<uint8_t>((bytes[index / 2] & ~(15U << shift)) | (value << shift));
 }
 
-// Bit by bit, as docs/formats.md has it. Bit 11 of the code is its sign.
+// Bit by bit, as docs/packed.md has it. Bit 11 of the code is its sign.
 void set_packed_code(uint8_t* row, int column, uint32_t code) {
   const int pair = column % 8 / 2;
   const int half = column % 2 * 16;
