@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import transformers
 from torch import Tensor
+from torch.nn.functional import silu
 from transformers.integrations.moe import batched_mm_experts_forward, grouped_mm_experts_forward
 
 from .problem import Workload
@@ -13,6 +14,12 @@ from .timing import Entry
 
 # batched_mm copies an expert for each token that chose it, so it has no chance in a larger batch.
 _MOST_BATCHED_TOKENS = 4
+
+
+def _swiglu(fused: Tensor) -> Tensor:
+    """Two launches, as in transformers' own modules."""
+    gate, up = fused.chunk(2, dim=-1)
+    return silu(gate) * up
 
 
 def entries(workload: Workload) -> Iterator[Entry]:
@@ -25,7 +32,7 @@ def entries(workload: Workload) -> Iterator[Entry]:
             is_transposed=False,
             gate_up_proj=layer.gate_up.weights,
             down_proj=layer.down.weights,
-            _apply_gate=lambda fused: layers.activation(*layers.gate_and_up(fused)),
+            _apply_gate=_swiglu,
         )
         for layer in layers.copies
     ]

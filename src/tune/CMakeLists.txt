@@ -1,2 +1,5 @@
 wd_library(wd_tune wd_bench)
 wd_test(tune tune wd_tune)
+if(TARGET tune_test)
+  target_compile_definitions(tune_test PRIVATE WD_PROBLEMS="${PROJECT_SOURCE_DIR}/problems/gpu")
+endif()

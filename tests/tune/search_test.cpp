@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <regex>
+#include <sstream>
 
 #include "api/tuning_file.h"
 #include "base/error.h"
@@ -102,6 +104,23 @@ TEST(Space, NeverVariesAKnobThatChangesBits) {
   EXPECT_THAT(knobs_named({}), testing::Each(testing::Field(&Knob::changes_bits, false)));
   EXPECT_EQ(knobs_named({std::string(wide_knob(0).name)}).front().name, wide_knob(0).name);
   EXPECT_THAT([] { knobs_named({"zz"}); }, ThrowsMessage<Error>(HasSubstr("--vary has 'zz'")));
+}
+
+TEST(Space, TheSearchProblemsNameOnlyLaunchParametersThatATableMayHold) {
+  const std::regex declaration(R"(constexpr int (\w+) = .*// tune: kAuto (.*))");
+  int declarations = 0;
+  for (const char* problem : {"moe_fp8", "moe_mxfp4"}) {
+    std::ifstream source(fs::path(WD_PROBLEMS) / problem / "templates/settings.cu");
+    std::smatch parts;
+    for (std::string line; std::getline(source, line);) {
+      if (!std::regex_match(line, parts, declaration)) continue;
+      ++declarations;
+      EXPECT_THAT(knobs_named({}), testing::Contains(testing::Field(&Knob::name, parts.str(1)))) << line;
+      std::istringstream values(parts.str(2));
+      for (std::string value; values >> value;) EXPECT_NO_THROW(parse_tuning((parts.str(1) + "=" + value).c_str()));
+    }
+  }
+  EXPECT_GT(declarations, 4);
 }
 
 TEST(Space, StartsFromTheWinnersOfARun) {
