@@ -1,5 +1,6 @@
 #include "forge/cli/judging.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -9,6 +10,18 @@
 #include "forge/system/text.h"
 
 namespace wd::forge {
+namespace {
+
+void await_line() {
+  constexpr int kTickMs = 50;
+  fmt::print(stderr, "Ready. Press Enter once the device is idle.\n");
+  pollfd input = {STDIN_FILENO, POLLIN, 0};
+  for (char last = 0; last != '\n' && !interruption().stop_requested();) {
+    if (poll(&input, 1, kTickMs) > 0 && read(STDIN_FILENO, &last, 1) <= 0) return;
+  }
+}
+
+}  // namespace
 
 void add_judging_arguments(Arguments& arguments, JudgingSettings& settings) {
   arguments.add("--json", settings.json, "Print one SOL-ExecBench trace a line");
@@ -54,6 +67,7 @@ void add_batch_arguments(Arguments& arguments, JudgingSettings& settings) {
   arguments.add("--lanes", settings.batch.lanes, "Problems to set up side by side; one is timed at a time");
   arguments.add("--first", settings.batch.first, "Problems whose names start so go first; may be repeated");
   arguments.add("--prepare", settings.prepare, "Only build candidates and compile baselines, for a later call");
+  arguments.add("--pause", settings.pause, "Once the first heats are set up, wait for a line on standard input");
 }
 
 Target target_named(const std::string& arch) {
@@ -67,6 +81,7 @@ void work_on_batch(const fs::path& batch, const JudgingSettings& settings) {
   how.on_verdict = [&](const std::string& id, const Verdict& verdict) {
     if (!settings.json) print(fmt::format("{}\n{}\n", id, to_table(verdict)));
   };
+  if (settings.pause) how.on_ready = await_line;
   (settings.prepare ? prepare_batch : judge_batch)(batch, options_from(settings), how);
 }
 

@@ -15,6 +15,7 @@ struct JudgingSettings {
   bool json = false;
   BatchOptions batch;
   bool prepare = false;
+  bool pause = false;
 };
 
 void add_judging_arguments(Arguments& arguments, JudgingSettings& settings);

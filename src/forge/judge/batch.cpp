@@ -111,14 +111,20 @@ std::vector<Heat> heats_of(const fs::path& batch, const JudgeOptions& options, c
   return heats;
 }
 
-void share_out(const std::vector<Heat>& heats, const JudgeOptions& options, int lanes,
+void share_out(const std::vector<Heat>& heats, const JudgeOptions& options, const BatchOptions& how,
                const std::function<void(Judge&, const Heat&)>& work) {
-  require(lanes >= 1, "there must be at least one lane");
+  require(how.lanes >= 1, "there must be at least one lane");
   if (heats.empty()) return;
   std::atomic<std::size_t> next = 0;
-  run_lanes(std::min<std::size_t>(lanes, heats.size()), [&](const Exclusively& alone) {
+  bool ready = false;
+  run_lanes(std::min<std::size_t>(how.lanes, heats.size()), [&](const Exclusively& alone) {
     JudgeOptions own = options;
-    own.alone = alone;
+    own.alone = [&](const std::function<void()>& timing) {
+      alone([&] {
+        if (!std::exchange(ready, true) && how.on_ready) how.on_ready();
+        timing();
+      });
+    };
     Judge judge(own);
     for (std::size_t i = next++; i < heats.size(); i = next++) work(judge, heats[i]);
   });
@@ -167,7 +173,9 @@ void judge_batch(const fs::path& batch, const JudgeOptions& options, const Batch
   std::mutex reporting;
   for (const Device device : {Device::kCpu, Device::kCuda}) {
     const JudgeOptions own = on_device(options, device);
-    share_out(heats_of(batch, own, how.first), own, how.lanes, [&](Judge& judge, const Heat& heat) {
+    share_out(heats_of(batch, own, how.first), own, how, [&](Judge& judge, const Heat& heat) {
+      // All sizes at once, or every step of every lane would wait for some lane's compiler.
+      if (how.lanes > 1 && compiles_baseline(heat.problem, own)) judge.compile_baseline(heat.problem);
       const std::vector<Verdict> verdicts = judge.judge(heat.problem, heat.contenders);
       const std::scoped_lock lock(reporting);
       for (std::size_t i = 0; i < verdicts.size(); ++i) {
@@ -193,7 +201,7 @@ void prepare_batch(const fs::path& batch, const JudgeOptions& options, const Bat
       }
     }
     if (!baselines.empty()) build_here(baselines, own);
-    share_out(heats, own, how.lanes, [](Judge& judge, const Heat& heat) { judge.compile_baseline(heat.problem); });
+    share_out(heats, own, how, [](Judge& judge, const Heat& heat) { judge.compile_baseline(heat.problem); });
   }
 }
 

@@ -21,6 +21,7 @@ std::string job_name(const Problem& problem, const Solution& solution);
 struct BatchOptions {
   int lanes = 1;                   // heats that are set up side by side; each lane has a reference process
   std::vector<std::string> first;  // problems whose names start so go first, in this order
+  std::function<void()> on_ready;  // called before the first timed call, while every lane stands still
   std::function<void(const std::string& id, const Verdict&)> on_verdict;  // called by one thread at a time
 };
 

@@ -143,6 +143,8 @@ class Judge::Session {
     for (const Workload& workload : problem.workloads) {
       if (!reference_->healthy()) reference_ = std::make_unique<Reference>(options_);
       reference_->await_start();
+      DeviceLock device(options_, reference_->device_id());
+      device.set(LOCK_SH);
       try {
         reference_->survey(problem, workload, true);
       } catch (const Refusal&) {  // NOLINT(bugprone-empty-catch): the verdicts will name the fault

@@ -44,6 +44,17 @@ class LedgerTest : public ::testing::Test {
   int submitted_ = 0;
 };
 
+TEST_F(LedgerTest, AContenderDoesNotHoldUpItsWorker) {
+  enrolment_.terms.policy.max_pending = 2;
+  ledger_.enrol(enrolment_);
+  const Id fast = submit();
+  const Id slow = submit();
+  EXPECT_FALSE(ledger_.begin_turn({"quick-1", "quick", 1}));
+  EXPECT_EQ(measure(fast, 4), stage::kQueued);
+  EXPECT_EQ(measure(slow, 5), stage::kContender);
+  EXPECT_TRUE(ledger_.begin_turn({"quick-1", "quick", 1}));
+}
+
 TEST_F(LedgerTest, ABestCountsOnlyByItsSecondMeasurement) {
   const Id id = submit();
   EXPECT_EQ(measure(id, 4), stage::kQueued);

@@ -302,8 +302,9 @@ TEST(Command, ABatchIsJudgedElsewhereWithNoCompiler) {
   const fs::path moved = folder.path() / "moved";
   fs::rename(batch, moved);
   const Environment bare = {{"CXX", "/bin/false"}, {"WARPFORGE_CACHE", folder.path() / "cache"}};
-  const ProcessResult first = warpforge({"batch-judge", moved, "--baseline", "eager", "--calls", "3"}, bare);
+  const ProcessResult first = warpforge({"batch-judge", moved, "--baseline", "eager", "--calls", "3", "--pause"}, bare);
   EXPECT_EQ(first.code, 1) << first.err;
+  EXPECT_THAT(first.err, HasSubstr("Ready."));
   EXPECT_THAT(first.out, AllOf(HasSubstr("2 of 2 passed; mean SOL score"), HasSubstr("write every element")));
   const auto verdicts = read_batch_verdicts(moved);
   EXPECT_EQ(verdicts.size(), 2);

@@ -1,4 +1,5 @@
 // The planner's decisions, read from the ledger and written back to it.
+#include <algorithm>
 #include <ctime>
 
 #include "base/error.h"
@@ -65,6 +66,16 @@ std::vector<Standing> Ledger::standings(const std::string& team) {
         row.read(standing.track, standing.solved, standing.efficiency, standing.active);
         read_effort(row, standing.effort);
       });
+  // A contender has its time, and waits only for a faster one's second measurement. Offline, that takes a whole trip.
+  database_.query("SELECT track FROM attempts WHERE stage = 'contender' AND team = ?", {team}, [&](Row row) {
+    Id track_id = 0;
+    row.read(track_id);
+    const auto standing = std::ranges::find(standings, track_id, &Standing::track);
+    if (standing == standings.end()) return;
+    --standing->effort.pending;
+    ++standing->effort.judged;
+    ++standing->effort.since_gain;
+  });
   return standings;
 }
 
