@@ -4,6 +4,7 @@
 #include "cuda/check.h"
 #include "cuda/device.h"
 #include "cuda/launcher.h"
+#include "moe/tuning_table.h"
 
 namespace wd::cuda {
 namespace {
@@ -11,23 +12,35 @@ namespace {
 // Below this width most of a tile's stage would be padding.
 constexpr int kNarrowestTileLayer = 64;
 
+std::optional<Tuning> explicit_tuning(const wd_context& context) {
+  if (context.tuning == nullptr || *context.tuning == '\0') return std::nullopt;
+  return parse_tuning(context.tuning);
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const wd_context& context)
-      : launcher_(context), kernel_(static_cast<wd_kernel>(context.kernel)), tuning_(parse_tuning(context.tuning)) {}
+      : launcher_(context), kernel_(static_cast<wd_kernel>(context.kernel)), tuning_(explicit_tuning(context)) {}
 
   void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
   void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
   void select(const SelectStep& step) override { launch_select(launcher_, step); }
 
   void experts(const ExpertsStep& step) override {
+    const Tuning tuning = tuning_ ? *tuning_ : tabled_tuning(step, current_card);
     const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
-    const bool packed = step.experts.format == WD_FORMAT_BF16_PACKED;  // which the tile kernels do not read
-    if (kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow) || packed) {
+    const bool scalar = kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow);
+    if (!scalar && has_ring_kernel(launcher_)) {
+      if (const std::optional<RingPlan> plan = plan_ring(step, launcher_.gpu(), tuning)) {
+        launch_ring(launcher_, step, *plan);
+        return;
+      }
+    }
+    if (scalar) {
       launch_scalar(launcher_, step);
       return;
     }
-    const std::optional<TilePlan> plan = plan_tiles(step, launcher_.gpu(), tuning_);
+    const std::optional<TilePlan> plan = plan_tiles(step, launcher_.gpu(), tuning);
     if (!plan) {
       fail(ErrorKind::kUnsupported, "the tile kernels need more than this GPU's {} bytes of shared memory a block",
            launcher_.gpu().shared_bytes_per_block);
@@ -41,7 +54,7 @@ class CudaBackend final : public Backend {
  private:
   Launcher launcher_;
   wd_kernel kernel_;
-  Tuning tuning_;
+  std::optional<Tuning> tuning_;
 };
 
 void check_pointers(const Matrix& matrix, const char* name) {

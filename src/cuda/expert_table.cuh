@@ -2,6 +2,8 @@
 // sorting kernel. No step depends on timing, so all blocks get the same groups with the same members.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/ptx.cuh"
 #include "moe/tile_plan.h"
 
@@ -18,9 +20,11 @@ struct Group {
   __device__ int size() const { return bits & 63; }
 };
 
-class ExpertTable {
+// The plan gives `shared`, `group_log2` and `top_k`.
+template <class Plan>
+class ExpertTableOf {
  public:
-  __device__ ExpertTable(uint8_t* shared, const ExpertsStep& step, const StreamPlan& plan)
+  __device__ ExpertTableOf(uint8_t* shared, const ExpertsStep& step, const Plan& plan)
       : shared_(shared), step_(step), plan_(plan) {}
 
   // Reads no global memory, so it can run before the kernel waits.
@@ -46,7 +50,7 @@ class ExpertTable {
       groups = build_in_one_warp();
     }
     if (threadIdx.x == kWarpSize - 1) {
-      *work_counter() = plan_.warps;
+      if constexpr (std::is_same_v<Plan, StreamPlan>) *work_counter() = plan_.warps;
       *at<int>(SharedLayout::kGroupCount) = groups;
       *at<SmallDivisor>(SharedLayout::kGroupDivisor) = SmallDivisor(groups);
       counted(groups);
@@ -162,7 +166,9 @@ class ExpertTable {
 
   uint8_t* shared_;
   const ExpertsStep& step_;
-  const StreamPlan& plan_;
+  const Plan& plan_;
 };
+
+using ExpertTable = ExpertTableOf<StreamPlan>;
 
 }  // namespace wd::cuda

@@ -1,11 +1,14 @@
 #include "cuda/launcher.h"
 
+#include <cuda.h>
+
 #include <algorithm>
 #include <array>
 #include <mutex>
 
 #include "base/error.h"
 #include "cuda/check.h"
+#include "cuda/driver.h"
 
 namespace wd::cuda {
 namespace {
@@ -19,7 +22,7 @@ int attribute(cudaDeviceAttr which, int device) {
 struct PreparedKernel {
   const void* kernel;
   int device;
-  bool can_wait;  // false for the portable code, even when it runs on a newer card
+  bool sm90_code;
 };
 
 PreparedKernel prepare(const void* kernel, const Grid& grid, int device, const GpuFacts& gpu) {
@@ -58,17 +61,32 @@ Launcher::Launcher(const wd_context& context)
           .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_)};
 }
 
+bool Launcher::may_cooperate() const {
+  static const auto green_context_of = driver_function<CUresult(CUstream, void**)>("cuStreamGetGreenCtx", 12040);
+  void* green_context = nullptr;
+  if (green_context_of != nullptr && green_context_of(stream_, &green_context) != CUDA_SUCCESS) return false;
+  return green_context == nullptr && attribute(cudaDevAttrCooperativeLaunch, device_) != 0;
+}
+
+bool Launcher::has_sm90_code(const void* kernel) const { return prepared(kernel, {}, device_, gpu_).sm90_code; }
+
 void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
-  const bool overlap = prepared(kernel, grid, device_, gpu_).can_wait && overlap_;
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (prepared(kernel, grid, device_, gpu_).sm90_code && overlap_ && !grid.no_overlap) {
+    attributes.at(count).id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes.at(count++).val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cooperative) {
+    attributes.at(count).id = cudaLaunchAttributeCooperative;
+    attributes.at(count++).val.cooperative = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.warps * 32),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream_,
-                                  .attrs = &dependent,
-                                  .numAttrs = overlap ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
   overlap_ = true;
 }

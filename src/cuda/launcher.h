@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <warpdecode/warpdecode.h>
 
+#include "moe/ring_plan.h"
 #include "moe/tile_plan.h"
 #include "moe/views.h"
 
@@ -14,6 +15,8 @@ struct Grid {
   int shared_bytes = 0;
   // Blocks of two kernels can share a multiprocessor only if it need not divide its L1 anew. The same for every launch.
   bool takes_all_shared_memory = false;
+  bool cooperative = false;  // all blocks run at once
+  bool no_overlap = false;
 };
 
 // Puts one call's kernels on its stream. Where the code allows, each may start while the one before it drains, so
@@ -24,6 +27,15 @@ class Launcher {
 
   [[nodiscard]] const GpuFacts& gpu() const { return gpu_; }
 
+  // False where the stream has only some of the card's multiprocessors.
+  [[nodiscard]] bool may_cooperate() const;
+
+  // False for the portable code, even when it runs on a newer card.
+  template <class... Parameters>
+  [[nodiscard]] bool has_sm90_code(void (*kernel)(Parameters...)) const {
+    return has_sm90_code(reinterpret_cast<const void*>(kernel));
+  }
+
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), const Grid& grid, Parameters... arguments) {
     void* pointers[] = {&arguments...};
@@ -31,6 +43,7 @@ class Launcher {
   }
 
  private:
+  [[nodiscard]] bool has_sm90_code(const void* kernel) const;
   void enqueue(const void* kernel, const Grid& grid, void** arguments);
 
   cudaStream_t stream_;
@@ -43,6 +56,9 @@ void launch_convert(Launcher& launcher, const ConvertStep& step);
 void launch_linear(Launcher& launcher, const LinearStep& step);
 void launch_select(Launcher& launcher, const SelectStep& step);
 void launch_scalar(Launcher& launcher, const ExpertsStep& step);
+
+bool has_ring_kernel(const Launcher& launcher);
+void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan);
 
 // Where the activation has no gate, these take a step whose gate matrix is its up matrix.
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "moe/ring_plan.h"
+
 namespace wd {
 namespace {
 
@@ -14,7 +16,7 @@ int chunk_tokens(int64_t tokens, int top_k) {
 // The workspace, cut into tensors. With a null base it only counts bytes.
 struct Scratch {
   size_t bytes = 0;
-  Rows x{}, logits{}, ids{}, routing_weights{}, neurons{}, shared_gate{}, shared_neurons{}, shared_y{};
+  Rows x{}, logits{}, ids{}, routing_weights{}, neurons{}, pair_outputs{}, shared_gate{}, shared_neurons{}, shared_y{};
 
   Scratch(const Block& block, int64_t tokens, int top_k, void* base) {
     const auto take = [&](int64_t rows, int64_t columns, wd_dtype dtype) {
@@ -25,6 +27,7 @@ struct Scratch {
     };
     if (block.experts) {
       neurons = take(tokens * top_k, block.experts->intermediate, WD_BF16);
+      if (block.hidden() <= kWidestRingLayer) pair_outputs = take(tokens * top_k, block.hidden(), WD_F32);
       x = take(tokens, block.hidden(), WD_BF16);
     }
     if (block.router) {
@@ -92,6 +95,7 @@ void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const
                    .ids = {},
                    .routing_weights = gate.data != nullptr ? scratch.shared_gate : Rows{},
                    .neurons = scratch.shared_neurons,
+                   .pair_outputs = scratch.pair_outputs,
                    .addend = {},
                    .y = scratch.shared_y});
 }
@@ -125,6 +129,7 @@ void run_block(Backend& backend, const Block& block, const Batch& batch, void* w
                      .ids = chunk.ids,
                      .routing_weights = chunk.routing_weights,
                      .neurons = scratch.neurons,
+                     .pair_outputs = scratch.pair_outputs,
                      .addend = scratch.shared_y,
                      .y = chunk.y});
   }

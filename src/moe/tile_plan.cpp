@@ -12,11 +12,10 @@ constexpr int kSpreadSlots = 768;
 constexpr int kDownSlots = 768;
 constexpr int kCrowdedDownSlots = 1024;
 constexpr int kSegmentsPerToken = 8;
+constexpr int kSmallGroupPairs = 4;  // shrinks the table, where a small card has no room for it
 constexpr int kPrefetchMebibytes = 8;
 constexpr int kMostGridRows = 65535;
 constexpr int kMostBlockItems = 1 << 19;  // what the kernel's quick division allows
-
-bool is_plain(const Matrix& matrix) { return matrix.bias.data == nullptr && matrix.global_scales.data == nullptr; }
 
 struct Planner {
   const ExpertsStep& step;
@@ -30,7 +29,7 @@ struct Planner {
   // At one token the down kernel starts soon enough by itself, and a prefetch only delays the gate/up weights.
   int64_t prefetch_bytes = int64_t{tuning.prefetch.value_or(step.tokens == 1 ? 0 : kPrefetchMebibytes)} << 20;
   int group_pairs = choose_group_pairs();
-  int most_groups = std::min(step.pairs(), experts.count + step.pairs() / group_pairs);
+  int most_groups = wd::most_groups(step, group_pairs);
 
   // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
   [[nodiscard]] int choose_group_pairs() const {
@@ -40,25 +39,7 @@ struct Planner {
   }
 
   [[nodiscard]] SharedLayout lay_out(int warps, int slots) const {
-    SharedLayout shared{};
-    int end = SharedLayout::kGroups + 4 * most_groups;
-    const auto take = [&](int bytes, int alignment = 16) {
-      end = round_up(end, alignment) + bytes;
-      return end - bytes;
-    };
-    shared.members = take(2 * most_groups * group_pairs);
-    shared.pair_experts = take(2 * step.pairs());
-    shared.pair_weights = take(4 * step.pairs());
-    shared.rings = take(warps * ring_bytes, kStageAlignment);
-    shared.slots = take(slots * kSlotBytes);
-    shared.bytes = end;
-    end = shared.rings;
-    shared.counts = take(2 * experts.count * ceil_div(step.pairs(), 32));
-    shared.expert_groups = take(4 * experts.count);
-    shared.pair_ranks = take(2 * step.pairs());
-    shared.run_totals = take(4 * 32);
-    shared.bytes = std::max(shared.bytes, end);
-    return shared;
+    return lay_out_shared(step, group_pairs, warps * ring_bytes, slots * kSlotBytes);
   }
 
   [[nodiscard]] StageGrid grid_of(const Matrix& low, const Matrix& high) const {
@@ -190,17 +171,16 @@ struct Planner {
 
 }  // namespace
 
-bool rows_are_wide(const Matrix& matrix, int bits) {
-  const Plane& weights = matrix.weights;
-  return reinterpret_cast<uintptr_t>(weights.data) % 16 == 0 && weights.expert_stride % 16 == 0 &&
-         weights.row_stride % 16 == 0 && matrix.columns * bits % 128 == 0;
-}
-
 std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Planner planner{step, gpu, tuning};
   const GateUpPlan gate_up = planner.gate_up();
   const DownPlan down = planner.down();
-  if (std::max(gate_up.stream.shared.bytes, down.stream.shared.bytes) > gpu.shared_bytes_per_block) return std::nullopt;
+  if (std::max(gate_up.stream.shared.bytes, down.stream.shared.bytes) > gpu.shared_bytes_per_block) {
+    if (tuning.group_pairs || planner.group_pairs <= kSmallGroupPairs) return std::nullopt;
+    Tuning smaller = tuning;
+    smaller.group_pairs = kSmallGroupPairs;
+    return plan_tiles(step, gpu, smaller);
+  }
   TilePlan plan{gate_up, down};
   if (const auto direct = planner.direct_gate_up(gate_up)) plan.gate_up = *direct;
   if (const auto direct = planner.direct_down(down)) plan.down = *direct;

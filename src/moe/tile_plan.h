@@ -8,41 +8,20 @@
 #include <variant>
 
 #include "base/fast_divisor.h"
+#include "moe/shared_layout.h"
 #include "moe/tuning.h"
 #include "moe/views.h"
 
 namespace wd {
 
-constexpr int kTileRows = 16;
 constexpr int kMaxTileWarps = 16;
-constexpr int kMaxGroupPairs = 32;
 constexpr int kMaxDirectWarps = 24;
 constexpr int kDirectStages = 2;
 constexpr int kRingStages = 2;
-constexpr int kStageAlignment = 1024;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
 WD_HOST_DEVICE constexpr int stage_columns(int bits) { return bits == 16 ? 128 : 256; }
 WD_HOST_DEVICE constexpr int stage_bytes(int bits) { return kTileRows * stage_columns(bits) * bits / 8; }
-
-struct GpuFacts {
-  int multiprocessors;
-  int shared_bytes_per_block;
-};
-
-// Byte offsets in a block's shared memory. The expert table comes first. The rings and slots follow, and lend their
-// room to the scratch that building the table needs.
-struct SharedLayout {
-  static constexpr int kGroupCount = 0;
-  static constexpr int kGroupDivisor = 4;
-  static constexpr int kWorkCounter = 8;
-  static constexpr int kBlockShare = 16;
-  static constexpr int kGroups = 32;
-  int members, pair_experts, pair_weights;
-  int rings, slots;
-  int counts, expert_groups, pair_ranks, run_totals;  // the scratch
-  int bytes;
-};
 
 // How one projection is cut into stages.
 struct StageGrid {
@@ -113,8 +92,5 @@ struct TilePlan {
 
 // Empty when the card has too little shared memory for the step.
 std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
-
-// Whether every 16 bytes of every row start on a multiple of 16.
-bool rows_are_wide(const Matrix& matrix, int bits);
 
 }  // namespace wd

@@ -6,24 +6,35 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "moe/ring_plan.h"
 #include "moe/tile_plan.h"
 
 namespace wd {
 namespace {
 
-struct Knob {
-  std::string_view name;
-  std::optional<int> Tuning::* field;
-  int lowest;
-  int highest;
-};
-
 constexpr std::array kKnobs{
-    Knob{"warps", &Tuning::warps, 1, kMaxTileWarps},      Knob{"group_pairs", &Tuning::group_pairs, 1, kMaxGroupPairs},
-    Knob{"up_spread", &Tuning::up_spread, 0, 2048},       Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
-    Knob{"down_segments", &Tuning::down_segments, 1, 16}, Knob{"down_slots", &Tuning::down_slots, 0, 2048},
-    Knob{"bundle_log2", &Tuning::bundle_log2, 0, 4},      Knob{"direct_up", &Tuning::direct_up, 0, 1},
-    Knob{"direct_down", &Tuning::direct_down, 0, 1},      Knob{"prefetch", &Tuning::prefetch, 0, 64},
+    Knob{"warps", &Tuning::warps, 1, kMaxTileWarps},
+    Knob{"group_pairs", &Tuning::group_pairs, 1, kMaxGroupPairs},
+    Knob{"up_spread", &Tuning::up_spread, 0, 2048},
+    Knob{"down_rows", &Tuning::down_rows, 1, kTileRows},
+    Knob{"down_segments", &Tuning::down_segments, 1, 16, true},
+    Knob{"down_slots", &Tuning::down_slots, 0, 2048},
+    Knob{"bundle_log2", &Tuning::bundle_log2, 0, 4},
+    Knob{"direct_up", &Tuning::direct_up, 0, 1},
+    Knob{"direct_down", &Tuning::direct_down, 0, 1},
+    Knob{"prefetch", &Tuning::prefetch, 0, 64},
+    Knob{"ring", &Tuning::ring, 0, 1, true},
+    Knob{"ring_launches", &Tuning::ring_launches, 1, 2},
+    Knob{"ring_stage", &Tuning::ring_stage, 1, 64},
+    Knob{"ring_size", &Tuning::ring_size, 1, 256},
+    Knob{"ring_group_pairs", &Tuning::ring_group_pairs, 1, kMaxGroupPairs},
+    Knob{"ring_up_tiles", &Tuning::ring_up_tiles, 1, 2},
+    Knob{"ring_up_band", &Tuning::ring_up_band, 1, kTeams},
+    Knob{"ring_down_tiles", &Tuning::ring_down_tiles, 1, 2},
+    Knob{"ring_down_band", &Tuning::ring_down_band, 1, kTeams},
+    Knob{"ring_owned", &Tuning::ring_owned, 0, 1},
+    Knob{"ring_prefetch", &Tuning::ring_prefetch, 0, 256},
+    Knob{"ring_experiment", &Tuning::ring_experiment, 0, 1048576, true},
 };
 
 void apply(Tuning& tuning, std::string_view setting) {
@@ -40,6 +51,8 @@ void apply(Tuning& tuning, std::string_view setting) {
 }
 
 }  // namespace
+
+std::span<const Knob> tuning_knobs() { return kKnobs; }
 
 Tuning parse_tuning(const char* text) {
   Tuning tuning;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <span>
+#include <string_view>
 
 namespace wd {
 
@@ -16,7 +18,30 @@ struct Tuning {
   std::optional<int> bundle_log2;
   std::optional<int> direct_up;
   std::optional<int> direct_down;
+
+  std::optional<int> ring;
+  std::optional<int> ring_launches;
+  std::optional<int> ring_stage;
+  std::optional<int> ring_size;
+  std::optional<int> ring_group_pairs;
+  std::optional<int> ring_up_tiles;
+  std::optional<int> ring_up_band;
+  std::optional<int> ring_down_tiles;
+  std::optional<int> ring_down_band;
+  std::optional<int> ring_owned;
+  std::optional<int> ring_prefetch;
+  std::optional<int> ring_experiment;
 };
+
+struct Knob {
+  std::string_view name;
+  std::optional<int> Tuning::* field;
+  int lowest;
+  int highest;
+  bool changes_bits = false;  // of the output, which keeps it out of the tuning table
+};
+
+std::span<const Knob> tuning_knobs();
 
 // Reads "name=value,...", which may be null. Throws on an unknown name or a value out of range.
 Tuning parse_tuning(const char* text);

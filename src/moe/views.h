@@ -81,6 +81,7 @@ struct ExpertsStep {
   Rows ids;              // null: every token goes to expert 0
   Rows routing_weights;  // null: every weight is 1
   Rows neurons;          // scratch for the activations, BF16 [pairs, I], with rows aligned to 16 bytes
+  Rows pair_outputs;     // scratch for the ring kernel, F32 [pairs, H], aligned likewise
   Rows addend;           // optional F32 [T,H], added to y
   Rows y;
 

@@ -16,9 +16,28 @@ constexpr Variant kVariants[] = {
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
      .overlap_launch = true,
-     .tuning = "warps=3,group_pairs=32,up_spread=0,down_rows=16,down_slots=0,prefetch=1,bundle_log2=3,direct_up=0,"
-               "direct_down=0"},
-    {.name = "gpu_direct", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = "direct_up=1,direct_down=1"},
+     .tuning =
+         "ring=0,warps=3,group_pairs=32,up_spread=0,down_rows=16,down_slots=0,prefetch=1,bundle_log2=3,direct_up=0,"
+         "direct_down=0"},
+    {.name = "gpu_direct",
+     .device = WD_DEVICE_CUDA,
+     .kernel = WD_KERNEL_TILE,
+     .tuning = "ring=0,direct_up=1,direct_down=1"},
+    {.name = "gpu_warps",
+     .device = WD_DEVICE_CUDA,
+     .kernel = WD_KERNEL_TILE,
+     .overlap_launch = true,
+     .tuning = "ring=0"},
+    {.name = "gpu_split",
+     .device = WD_DEVICE_CUDA,
+     .kernel = WD_KERNEL_TILE,
+     .overlap_launch = true,
+     .tuning = "ring_launches=2"},
+    {.name = "gpu_cramped",
+     .device = WD_DEVICE_CUDA,
+     .kernel = WD_KERNEL_TILE,
+     .tuning =
+         "ring_stage=1,ring_size=1,ring_up_band=3,ring_down_band=2,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
 };
 
 }  // namespace

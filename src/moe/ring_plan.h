@@ -1,0 +1,115 @@
+// How the ring kernel divides a step. Planning is a pure function, so it is tested without a GPU.
+//
+// A strip is up to 32 rows of one expert, and a team of four warps multiplies it. A band is up to four strips of one
+// group, which share their inputs. A stage is a run of a band's units, and a unit is 256 bytes of every row, of which
+// each warp of the team takes a quarter. So the order of a row's sum depends on nothing that is planned here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/fast_divisor.h"
+#include "moe/shared_layout.h"
+#include "moe/tuning.h"
+#include "moe/views.h"
+
+namespace wd {
+
+constexpr int kTeams = 4;
+constexpr int kTeamWarps = 4;
+constexpr int kRingWarps = kTeams * kTeamWarps + 4;  // and a scheduler and three loaders
+constexpr int kRingSlots = 32;
+constexpr int kBoxBytes = 128;  // of a row, in one tensor copy
+constexpr int kRingStepColumns = 32;
+constexpr int kWidestRingLayer = 16384;  // bounds the workspace
+constexpr int kGroupClasses = 6;         // groups of up to 1, 2, 4 ... 32 pairs
+
+// Shared memory starts with the queue of stages and the teams' sums. SharedLayout counts from the table.
+constexpr int kTeamSumsOffset = 2048;
+constexpr int kTeamSumsBytes = 4096;
+constexpr int kTableOffset = kTeamSumsOffset + kTeams * kTeamSumsBytes;
+
+WD_HOST_DEVICE constexpr int unit_bytes(int bits) { return bits == 12 ? 384 : 256; }
+WD_HOST_DEVICE constexpr int unit_columns(int bits) { return unit_bytes(bits) * 8 / bits; }
+
+// What a stage brings for each row besides its weights. The last three come only with a band's last stage.
+enum RowNote { kScalesNote, kZeroPointsNote, kBiasNote, kGlobalScaleNote, kExceptionsNote, kRowNotes };
+constexpr int kNoteTableBytes = 128;  // where each of a strip's rows has one kind of note
+
+// Byte offsets in a stage, which starts with its strips' weights.
+struct StageLayout {
+  int note_tables;
+  int inputs;
+  int notes;
+  int zero_points;  // in a row's notes, which start with its scales
+  int extras;
+  int notes_pitch;
+  int bytes;
+};
+
+// The padding puts neighbouring pairs' inputs in different banks.
+WD_HOST_DEVICE constexpr int input_pitch(int bits, int units) { return units * unit_columns(bits) * 2 + 64; }
+
+// One projection. A strip has two halves: gate rows and the same up rows, or else neighbouring rows of one matrix.
+struct RingPhase {
+  Matrix halves[2];
+  bool gated;
+  bool has_extras;  // a bias, a global scale, exceptions or a weight on the input
+  bool owned;       // block b has band b of every group; otherwise the blocks have equal runs of strips
+  int tiles;        // of 16 rows in a strip: 1 or 2
+  int strip_rows;   // of each matrix
+  int strips;       // of one expert
+  int band_strips;
+  int steps;
+  int units;
+  int boxes;
+  int scale_bytes;  // 0 for none
+  int zero_point_bytes;
+  int note_table_bytes;                        // of a strip
+  uint8_t stage_units[kTeams][kGroupClasses];  // by the band's strips and the group's size
+
+  [[nodiscard]] WD_HOST_DEVICE int box_rows() const { return kTileRows * tiles; }
+
+  [[nodiscard]] WD_HOST_DEVICE StageLayout lay_out(int bits, int band, int width, int pairs, bool last) const {
+    // Notes are copied in aligned vectors, and a stage may start inside a block.
+    const int blocks = ((width * unit_columns(bits) - 1) >> halves[0].block_columns_log2) + 2;
+    const auto vectors_for = [&](int size) { return size == 0 ? 0 : ((blocks - 1) * size + 31) & ~15; };
+    StageLayout layout{};
+    layout.note_tables = band * box_rows() * width * unit_bytes(bits);
+    layout.inputs = layout.note_tables + band * note_table_bytes;
+    layout.notes = layout.inputs + pairs * input_pitch(bits, width);
+    layout.zero_points = vectors_for(scale_bytes);
+    layout.extras = layout.zero_points + vectors_for(zero_point_bytes);
+    layout.notes_pitch = layout.extras + (last && has_extras ? 16 * (kRowNotes - kBiasNote) : 0);
+    if (layout.notes_pitch > 32) layout.notes_pitch |= 16;  // an odd number of vectors spreads rows over the banks
+    layout.bytes = (layout.notes + band * box_rows() * layout.notes_pitch + kStageAlignment - 1) & -kStageAlignment;
+    return layout;
+  }
+};
+
+enum RingPhaseIndex { kGateUpPhase, kDownPhase };
+
+// What one launch does. Only kWhole needs all of its blocks to run at once.
+enum class RingLaunch { kWhole, kGateUp, kDown };
+
+struct RingPlan {
+  RingLaunch launch;
+  int group_log2;
+  FastDivisor top_k;
+  FastDivisor blocks;
+  SharedLayout shared;  // the slots are a block's own outputs for each pair
+  int ring_bytes;
+  int prefetch_bytes;  // of its down weights, which a block of kGateUp asks L2 for
+  int experiment;
+  RingPhase phases[2];
+
+  [[nodiscard]] WD_HOST_DEVICE int own_outputs() const { return kTableOffset + shared.slots; }
+  [[nodiscard]] WD_HOST_DEVICE int own_rows() const {
+    return phases[kDownPhase].band_strips * phases[kDownPhase].strip_rows;
+  }
+};
+
+// Empty unless the ring kernel can read this layer on this card. That never depends on the batch.
+std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
+
+}  // namespace wd

@@ -1,0 +1,42 @@
+// What the tensor-core kernels' planners have in common: the card, and the start of a block's shared memory.
+#pragma once
+
+#include "moe/views.h"
+
+namespace wd {
+
+constexpr int kTileRows = 16;
+constexpr int kMaxGroupPairs = 32;
+constexpr int kStageAlignment = 1024;
+
+struct GpuFacts {
+  int multiprocessors;
+  int shared_bytes_per_block;
+};
+
+// Byte offsets in a block's shared memory. The expert table comes first. The rings and slots follow, and lend their
+// room to the scratch that building the table needs.
+struct SharedLayout {
+  static constexpr int kGroupCount = 0;
+  static constexpr int kGroupDivisor = 4;
+  static constexpr int kWorkCounter = 8;
+  static constexpr int kBlockShare = 16;
+  static constexpr int kGroups = 32;
+  int members, pair_experts, pair_weights;
+  int rings, slots;
+  int counts, expert_groups, pair_ranks, run_totals;  // the scratch
+  int bytes;
+};
+
+// A group is one expert with up to `group_pairs` of its pairs.
+int most_groups(const ExpertsStep& step, int group_pairs);
+
+SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes);
+
+// Whether every 16 bytes of every row start on a multiple of 16.
+bool rows_are_wide(const Matrix& matrix, int bits);
+
+// Whether a row's result is its dot product, with no bias or global scale.
+bool is_plain(const Matrix& matrix);
+
+}  // namespace wd

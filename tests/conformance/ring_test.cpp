@@ -1,0 +1,72 @@
+// Layers that the ring kernel can read: widths in whole steps of 32 columns. On other cards these run the tile kernels.
+#include <array>
+
+#include "moe/tuning.h"
+#include "support/fixture.h"
+#include "support/random.h"
+
+namespace wd::test {
+namespace {
+
+std::vector<Variant> default_gpu_variant() {
+  std::vector<Variant> list = variants_on(WD_DEVICE_CUDA);
+  std::erase_if(list, [](const Variant& variant) { return std::string_view(variant.name) != "gpu_tile"; });
+  return list;
+}
+
+WD_SUITE(Ring, each_format(default_gpu_variant()));
+
+template <class T, size_t Count>
+T one_of(Random& random, const std::array<T, Count>& choices) {
+  return choices.at(random.below(Count));
+}
+
+ExpertsSpec random_spec(wd_format format, Random& random) {
+  const bool grouped = format == WD_FORMAT_INT4 || format == WD_FORMAT_INT4_ZP;
+  const bool wide_hidden = random.below(2) == 0;
+  return {.format = format,
+          .experts = one_of(random, std::array{1, 3, 9, 40}),
+          .hidden = 32 * (1 + random.below(wide_hidden ? 45 : 5)),
+          .intermediate = 32 * (1 + random.below(wide_hidden ? 5 : 45)),
+          .group_size = grouped ? one_of(random, std::array{32, 64, 128, 1024, -1}) : 0,
+          .scale_dtype = one_of(random, std::array{WD_F32, WD_BF16, WD_F16, WD_E8M0}),
+          .global_scales = random.below(3) == 0,
+          .bias_dtype = one_of(random, std::array{WD_DTYPE_DEFAULT, WD_DTYPE_DEFAULT, WD_BF16, WD_F32}),
+          .activation = one_of(random, std::array{WD_SWIGLU, WD_GEGLU_TANH, WD_RELU2}),
+          .weight_on_input = random.below(5) == 0,
+          .layout = one_of(random, std::array{Layout::kSeparate, Layout::kGateFirst, Layout::kInterleaved}),
+          .padding = 16 * random.below(2),
+          .seed = random.bits()};
+}
+
+std::string random_ring_tuning(Random& random) {
+  std::string tuning;
+  for (const Knob& knob : tuning_knobs()) {
+    if (!knob.name.starts_with("ring_") || knob.changes_bits || random.below(3) == 0) continue;
+    tuning +=
+        text(tuning.empty() ? "" : ",", knob.name, "=", knob.lowest + random.below(knob.highest - knob.lowest + 1));
+  }
+  return tuning;
+}
+
+TEST_P(Ring, NeitherTheBatchNorALaunchParameterChangesABit) {
+  Random random(format() + 1);
+  for (int round = 0; round < 8; ++round) {
+    const Layer layer(random_spec(format(), random));
+    const int count = one_of(random, std::array{1, 2, 5, 13, 24, 64});
+    const Tokens want = check(layer, {.count = count, .top_k = 1 + random.below(4), .y_dtype = WD_F32});
+    for (int trial = 0; trial < 4; ++trial) {
+      const std::string tuning = random_ring_tuning(random);
+      Variant tuned = variant();
+      tuned.tuning = tuning.c_str();
+      std::vector<int> chosen(1 + random.below(trial % 2 == 0 ? count : std::min(count, 4)));
+      for (int& token : chosen) token = random.below(count);
+      const Tokens got = pick(want, chosen);
+      Runner(tuned, layer).run(got);
+      expect_pass(compare_bits(got, want, chosen), text(describe(layer, got), ", ", tuning));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace wd::test
