@@ -41,6 +41,7 @@ Action declare(Arguments& arguments) {
   bench::Options& options = request->options;
   declare_layer(arguments, options);
   arguments.add("--block", options.block, "Include the router and the shared expert");
+  arguments.add("--route", options.route, "Time the router alone, against the floor of its own bytes");
   arguments.add("--tokens", options.tokens, "A list of batch sizes");
   arguments.add("--routing", options.routings, "uniform, skewed (Zipf, exponent 1) or both");
   arguments.add("--device", options.device, "auto, cpu or cuda");

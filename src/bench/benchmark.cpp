@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "bench/router_workload.h"
 #include "bench/succeed.h"
 #include "bench/workload.h"
 #include "measure/floor.h"
@@ -22,20 +23,21 @@ wd_context context_of(const Settings& settings, const Variant& variant) {
   return context;
 }
 
+template <class Pool>
 class Timer {
  public:
-  Timer(const LayerPool& pool, const Settings& settings)
+  Timer(const Pool& pool, const Settings& settings)
       : pool_(&pool),
         settings_(&settings),
         repeats_{round_up(settings.repeats.calls, pool.layers()), settings.repeats.replays} {}
 
   [[nodiscard]] int calls() const { return repeats_.calls; }
 
-  Timing time(const Workload& workload, const Variant& variant) {
-    const wd_context context = context_of(*settings_, variant);
-    workload.poison_outputs();
-    const std::vector<double> times = pool_->device().time(repeats_, [&](int call) { workload.run(context, call); });
-    const double bytes = pool_->bytes_read(workload.distinct_experts());
+  [[nodiscard]] std::vector<double> times_of(const std::function<void(int)>& call) const {
+    return pool_->device().time(repeats_, call);
+  }
+
+  Timing against_floor(const std::vector<double>& times, double bytes) {
     return {.microseconds = measure::median(times),
             .spread = measure::relative_spread(times),
             .floor_microseconds = floor_of(static_cast<size_t>(bytes)),
@@ -54,11 +56,33 @@ class Timer {
     return floors_[bytes];
   }
 
-  const LayerPool* pool_;
+  const Pool* pool_;
   const Settings* settings_;
   measure::Repeats repeats_;
   std::map<size_t, double> floors_;
 };
+
+void run_router(measure::Device& device, const Layer& layer, const Settings& settings,
+                const std::function<void(const Row&)>& report) {
+  const RouterPool pool(device, layer.model, settings.seed);
+  Timer timer(pool, settings);
+  for (const int tokens : settings.tokens) {
+    const RouterWorkload workload(pool, tokens, measure::random_bits(~settings.seed, 0));
+    for (const Variant& variant : settings.variants) {
+      const wd_context context = context_of(settings, variant);
+      Row row{layer, Routing::kUniform, tokens, variant, {}, {}, {}};
+      try {
+        workload.poison_outputs();
+        row.timing = timer.against_floor(timer.times_of([&](int call) { workload.run(context, call); }),
+                                         static_cast<double>(pool.bytes_read()));
+        if (settings.check) row.accuracy = workload.accuracy();
+      } catch (const Refusal& refusal) {
+        row.refusal = refusal.what();
+      }
+      report(row);
+    }
+  }
+}
 
 }  // namespace
 
@@ -75,6 +99,10 @@ void check_sizes(const Model& model) {
 void run(measure::Device& device, const Layer& layer, const Settings& settings,
          const std::function<void(const Row&)>& report) {
   check_sizes(layer.model);
+  if (settings.router_alone) {
+    run_router(device, layer, settings, report);
+    return;
+  }
   const Sample sample = settings.weights_file.empty() ? Sample{} : read_sample(settings.weights_file);
   const LayerPool pool(device, layer.model, settings.whole_block, settings.seed, sample);
   Timer timer(pool, settings);
@@ -85,10 +113,18 @@ void run(measure::Device& device, const Layer& layer, const Settings& settings,
     for (const int tokens : settings.tokens) {
       const Workload workload(pool, source, timer.calls(), tokens);
       for (const Variant& variant : settings.variants) {
+        const wd_context context = context_of(settings, variant);
         Row row{layer, routing, tokens, variant, {}, {}, {}};
         try {
-          row.timing = timer.time(workload, variant);
+          workload.poison_outputs();
+          const std::vector<double> times = timer.times_of([&](int call) { workload.run(context, call); });
+          Timing timing = timer.against_floor(times, pool.bytes_read(workload.distinct_experts()));
           if (check) row.accuracy = check->of(workload);
+          if (settings.whole_block) {
+            const auto supplied = timer.times_of([&](int call) { workload.run_without_router(context, call); });
+            timing.router_microseconds = timing.microseconds - measure::median(supplied);
+          }
+          row.timing = timing;
         } catch (const Refusal& refusal) {
           row.refusal = refusal.what();
         }

@@ -36,6 +36,7 @@ struct Settings {
   std::vector<Variant> variants{Variant{}};
   measure::Repeats repeats{.calls = 16, .replays = 7};  // calls are rounded up to whole rounds of the layers
   bool whole_block = false;
+  bool router_alone = false;
   bool overlap_launch = false;
   bool check = true;
   uint64_t seed = 0;
@@ -50,6 +51,7 @@ struct Timing {
   int calls;
   int layers;
   bool cold;
+  std::optional<double> router_microseconds{};  // what a whole block takes beyond one that is given its routing
 };
 
 struct Row {

@@ -29,18 +29,6 @@ Batch batch_of(const Token& token, int top_k) {
   return batch;
 }
 
-// Replaces the token's routing with the router's. False for a near-tie, which FP32 may settle the other way.
-bool route(const wd_router& router, Token& token) {
-  wd_block block{};
-  block.size = sizeof block;
-  block.router = &router;
-  const ReferenceRouting routing = reference_route(checked_block(&block).router.value_or(Router{}),
-                                                   batch_of(token, static_cast<int>(token.ids.size())), 0);
-  token.ids = routing.ids;
-  std::ranges::transform(routing.weights, token.weights.begin(), [](double w) { return static_cast<float>(w); });
-  return routing.margin > kNearTie;
-}
-
 // One slot's share of a token's output. The slot after the last is the shared expert.
 std::vector<double> term_of(const LayerPool& pool, int layer, const Token& token, size_t slot) {
   const bool shared = slot == token.ids.size();
@@ -60,12 +48,23 @@ std::vector<double> term_of(const LayerPool& pool, int layer, const Token& token
 
 }  // namespace
 
+bool route_exactly(const wd_router& router, Token& token) {
+  wd_block block{};
+  block.size = sizeof block;
+  block.router = &router;
+  const ReferenceRouting routing = reference_route(checked_block(&block).router.value_or(Router{}),
+                                                   batch_of(token, static_cast<int>(token.ids.size())), 0);
+  token.ids = routing.ids;
+  std::ranges::transform(routing.weights, token.weights.begin(), [](double w) { return static_cast<float>(w); });
+  return routing.margin > kNearTie;
+}
+
 ErrorCheck::ErrorCheck(const LayerPool& pool, const TokenSource& source, int calls) {
   const size_t neurons = static_cast<size_t>(pool.model().top_k) * pool.model().experts.intermediate;
   const size_t wanted = std::max(kLeastSamples, kLeastNeurons / neurons);
   for (int call = 0; call < calls && samples_.size() < wanted; ++call) {
     Token token = source.token(call, 0);
-    if (pool.host_router() != nullptr && !route(*pool.host_router(), token)) continue;
+    if (pool.host_router() != nullptr && !route_exactly(*pool.host_router(), token)) continue;
     samples_.push_back({call, token, std::vector<double>(token.x.size())});
   }
   require(!samples_.empty(), "the routing of every sampled token is a near-tie; try another --seed");

@@ -20,6 +20,9 @@ struct Accuracy {
   [[nodiscard]] bool passes() const { return relative_l2 <= kMaxRelativeError && cosine > kMinCosine; }
 };
 
+// Replaces the token's routing with the router's. False for a near-tie, which FP32 may settle the other way.
+bool route_exactly(const wd_router& router, Token& token);
+
 // The float64 result for token 0 of the first few calls. Those tokens are in every workload that the source gives, so
 // one reference serves all batch sizes and kernels.
 class ErrorCheck {

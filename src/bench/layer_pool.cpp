@@ -1,19 +1,11 @@
 #include "bench/layer_pool.h"
 
 #include <algorithm>
-#include <cmath>
-#include <utility>
 
 #include "base/error.h"
-#include "format/dtype.h"
+#include "bench/gates.h"
 
 namespace wd::bench {
-namespace {
-
-constexpr float kLogitBiasDeviation = 0.1F;
-constexpr float kSelectionBiasDeviation = 0.002F;
-
-}  // namespace
 
 size_t layers_for_cold_reads(size_t distance, size_t least_bytes) { return 1 + ceil_div(distance, least_bytes); }
 
@@ -21,44 +13,15 @@ LayerPool::LayerPool(measure::Device& device, const Model& model, bool whole_blo
     : device_(&device), model_(model), routed_(model.experts, model.has_expert_bias, 1) {
   measure::Random seeds(seed);
   const uint64_t gate_seed = seeds.bits();
-  if (whole_block) draw_gates(gate_seed);
+  if (whole_block) {
+    gates_ = draw_gates(model, gate_seed);
+    bind_gates(model, gates_.data(), host_.router, host_.block);
+  }
   if (whole_block && model.shared.num_experts != 0) shared_.emplace(model.shared, false, 1);
   allocate();
   routed_.fill(device, memory_.get(), seeds.bits(), sample);
   if (shared_) shared_->fill(device, shared_base(), seeds.bits(), sample);
   for (int layer = 0; layer < layers_; ++layer) add_layer(layer);
-}
-
-void LayerPool::draw_gates(uint64_t seed) {
-  measure::Random random(seed);
-  const auto append = [&](size_t count, wd_dtype dtype, float deviation) {
-    const size_t start = gates_.size();
-    const size_t width = dtype_bytes(dtype);
-    gates_.resize(start + count * width);
-    for (size_t i = 0; i < count; ++i) store_float(&gates_[start + i * width], dtype, deviation * random.bell());
-  };
-  const size_t experts = model_.experts.num_experts;
-  const int hidden = model_.experts.hidden;
-  append((experts + (model_.has_shared_gate ? 1 : 0)) * hidden, WD_BF16, 1 / std::sqrt(static_cast<float>(hidden)));
-  if (model_.has_logit_bias) append(experts, WD_F32, kLogitBiasDeviation);
-  if (model_.has_selection_bias) append(experts, WD_F32, kSelectionBiasDeviation);
-  bind_gates(gates_.data(), host_);
-}
-
-void LayerPool::bind_gates(const uint8_t* gates, BoundBlock& bound) const {
-  const auto take = [&](size_t bytes) { return std::exchange(gates, gates + bytes); };
-  const size_t experts = model_.experts.num_experts;
-  const size_t row_bytes = sizeof(uint16_t) * model_.experts.hidden;
-  wd_router& router = bound.router;
-  router = model_.router;
-  router.hidden = model_.experts.hidden;
-  router.dtype = WD_BF16;
-  router.logit_dtype = WD_F32;  // rounded logits would differ from the reference's by a whole step now and then
-  router.weights = take(experts * row_bytes);
-  if (model_.has_shared_gate) bound.block.shared_gate = take(row_bytes);
-  if (model_.has_logit_bias) router.logit_bias = reinterpret_cast<const float*>(take(experts * sizeof(float)));
-  if (model_.has_selection_bias) router.selection_bias = reinterpret_cast<const float*>(take(experts * sizeof(float)));
-  bound.block.router = &router;
 }
 
 void LayerPool::allocate() {
@@ -90,7 +53,7 @@ void LayerPool::add_layer(int layer) {
   if (gates_.empty()) return;
   uint8_t* gates = memory_.get() + bytes_ - (layers_ - layer) * round_up(gates_.size(), measure::kMemoryAlignment);
   device_->copy(gates, gates_.data(), gates_.size());
-  bind_gates(gates, bound);
+  bind_gates(model_, gates, bound.router, bound.block);
 }
 
 double LayerPool::bytes_read(double distinct_experts) const {

@@ -54,15 +54,13 @@ class LayerPool {
     wd_block block{};
   };
 
-  void draw_gates(uint64_t seed);
-  void bind_gates(const uint8_t* gates, BoundBlock& bound) const;
   void allocate();
   void add_layer(int layer);
   [[nodiscard]] uint8_t* shared_base() const { return memory_.get() + routed_.bytes(); }
 
   measure::Device* device_;
   Model model_;
-  std::vector<uint8_t> gates_;  // router weights, shared gate, logit bias, selection bias
+  std::vector<uint8_t> gates_;
   int layers_ = 1;
   bool cold_ = true;
   ExpertsLayout routed_;

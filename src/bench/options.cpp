@@ -117,8 +117,8 @@ std::vector<Layer> layers_of(const Options& options) {
   for (Layer layer : shapes_of(options)) {
     layer.model = sharded(layer.model, options.tensor_parallel);
     check_sizes(layer.model);
-    require(!options.block || !layer.model.experts_only, "--block needs a router, but for {} the routing is supplied",
-            layer.name);
+    require(!(options.block || options.route) || !layer.model.experts_only,
+            "{} needs a router, but for {} the routing is supplied", options.route ? "--route" : "--block", layer.name);
     if (options.formats.empty()) {
       layers.push_back(layer);
       continue;
@@ -143,6 +143,9 @@ Settings settings_of(const Options& options) {
           options.replays, kMaxReplays);
   require(options.threads >= 0 && options.threads <= kMaxThreads, "--threads is {}; it must be from 1 to {}",
           options.threads, kMaxThreads);
+  require(!options.route || !options.block, "--route times the router alone, so it cannot go with --block");
+  require(!options.route || options.routings == "uniform", "--routing is '{}', but --route's tokens are always uniform",
+          options.routings);
   Settings settings;
   settings.device = device_of(options.device);
   settings.threads = options.threads;
@@ -152,6 +155,7 @@ Settings settings_of(const Options& options) {
   if (settings.device == WD_DEVICE_CPU) settings.repeats = kCpuRepeats;
   if (options.replays != 0) settings.repeats.replays = options.replays;
   settings.whole_block = options.block;
+  settings.router_alone = options.route;
   settings.overlap_launch = options.overlap_launch;
   settings.check = !options.no_check;
   settings.seed = static_cast<uint32_t>(options.seed);

@@ -28,6 +28,7 @@ struct Options {
   int replays = 0;
   int seed = 0;
   bool block = false;
+  bool route = false;
   bool overlap_launch = false;
   bool no_check = false;
 };

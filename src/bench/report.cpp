@@ -19,6 +19,11 @@ std::string accuracy_columns(const std::optional<Accuracy>& accuracy) {
                      accuracy->passes() ? "" : " FAILED");
 }
 
+const char* scope_name(const Settings& settings) {
+  if (settings.router_alone) return "router alone";
+  return settings.whole_block ? "whole block" : "routing supplied";
+}
+
 Json json_of(const Row& row) {
   const wd_experts& experts = row.layer.model.experts;
   Json json{{"model", row.layer.name},
@@ -36,6 +41,7 @@ Json json_of(const Row& row) {
     json["microseconds"] = row.timing->microseconds;
     json["spread"] = row.timing->spread;
     json["floor_microseconds"] = row.timing->floor_microseconds;
+    if (row.timing->router_microseconds) json["router_microseconds"] = *row.timing->router_microseconds;
     json["bytes"] = row.timing->bytes;
     json["terabytes_per_second"] = terabytes_per_second(*row.timing);
     json["calls"] = row.timing->calls;
@@ -58,9 +64,10 @@ std::string table_heading(const Layer& layer, const Settings& settings) {
   const wd_experts& experts = layer.model.experts;
   return fmt::format("\n{} {}: H {}, I {}, {} experts, top-{}, {}\n", layer.name, wd_format_name(experts.format),
                      experts.hidden, experts.intermediate, experts.num_experts, layer.model.top_k,
-                     settings.whole_block ? "whole block" : "routing supplied") +
-         fmt::format("{:<7} {:>6} {:>8} {:>9} {:>6} {:>9} {:>8} {:>9} {:>10}  kernel\n", "routing", "tokens", "MB",
-                     "us", "TB/s", "floor us", "x floor", "L2 error", "cosine");
+                     scope_name(settings)) +
+         fmt::format("{:<7} {:>6} {:>8} {:>9} {:>6} {:>9} {:>8} {:>9} {:>10}{}  kernel\n", "routing", "tokens", "MB",
+                     "us", "TB/s", "floor us", "x floor", "L2 error", "cosine",
+                     settings.whole_block ? " router us" : "");
 }
 
 std::string table_line(const Row& row) {
@@ -69,9 +76,10 @@ std::string table_line(const Row& row) {
       kKernelNames.at(row.variant.kernel) + (row.variant.tuning.empty() ? "" : " " + row.variant.tuning);
   if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
   const Timing& timing = *row.timing;
-  return fmt::format("{} {:8.1f} {:9.1f} {:6.3f} {:9.1f} {:8.3f} {}  {}{}\n", start, timing.bytes * 1e-6,
+  const std::string router = timing.router_microseconds ? fmt::format(" {:9.1f}", *timing.router_microseconds) : "";
+  return fmt::format("{} {:8.1f} {:9.1f} {:6.3f} {:9.1f} {:8.3f} {}{}  {}{}\n", start, timing.bytes * 1e-6,
                      timing.microseconds, terabytes_per_second(timing), timing.floor_microseconds,
-                     timing.microseconds / timing.floor_microseconds, accuracy_columns(row.accuracy), variant,
+                     timing.microseconds / timing.floor_microseconds, accuracy_columns(row.accuracy), router, variant,
                      timing.cold ? "" : " (too small to be kept out of the cache)");
 }
 
@@ -80,6 +88,7 @@ std::string json_report(const std::string& device_name, const Settings& settings
               {"warpdecode", wd_version()},
               {"device", device_name},
               {"block", settings.whole_block},
+              {"route", settings.router_alone},
               {"overlap_launch", settings.overlap_launch},
               {"replays", settings.repeats.replays},
               {"seed", settings.seed},

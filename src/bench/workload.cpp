@@ -41,7 +41,17 @@ void Workload::upload(const TokenSource& source) {
   pool_->device().copy(weights_.get(), weights.data(), weights.size() * sizeof(float));
 }
 
-void Workload::run(wd_context context, int call) const {
+void Workload::run(const wd_context& context, int call) const {
+  forward(context, pool_->block(call % pool_->layers()), call);
+}
+
+void Workload::run_without_router(const wd_context& context, int call) const {
+  wd_block block = pool_->block(call % pool_->layers());
+  block.router = nullptr;
+  forward(context, block, call);
+}
+
+void Workload::forward(wd_context context, const wd_block& block, int call) const {
   context.stream = pool_->device().stream();
   context.workspace = workspace_.get();
   context.workspace_bytes = workspace_bytes_;
@@ -54,7 +64,7 @@ void Workload::run(wd_context context, int call) const {
   batch.y = y_.get() + row * hidden_ * sizeof(uint16_t);
   batch.ids = ids_.get() + row * top_k_ * sizeof(int32_t);
   batch.routing_weights = weights_.get() + row * top_k_ * sizeof(float);
-  succeed(wd_block_forward(&context, &pool_->block(call % pool_->layers()), &batch));
+  succeed(wd_block_forward(&context, &block, &batch));
 }
 
 void Workload::poison_outputs() const {

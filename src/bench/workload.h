@@ -18,7 +18,10 @@ class Workload {
   Workload(const LayerPool& pool, const TokenSource& source, int calls, int tokens);
 
   // Adds the stream and the workspace to `context`. Throws a Refusal if the library does not take the call.
-  void run(wd_context context, int call) const;
+  void run(const wd_context& context, int call) const;
+
+  // The same call, supplied with the routing that the router chose in the last run.
+  void run_without_router(const wd_context& context, int call) const;
 
   // Sets every output to NaN, so that one that is never written shows.
   void poison_outputs() const;
@@ -33,6 +36,7 @@ class Workload {
  private:
   [[nodiscard]] size_t rows() const { return calls_ * tokens_; }
   [[nodiscard]] size_t output_bytes() const { return rows() * hidden_ * sizeof(uint16_t); }
+  void forward(wd_context context, const wd_block& block, int call) const;
   void upload(const TokenSource& source);
 
   const LayerPool* pool_;

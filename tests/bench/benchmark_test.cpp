@@ -12,6 +12,7 @@
 #include "bench/host_device.h"
 #include "bench/options.h"
 #include "bench/report.h"
+#include "bench/router_workload.h"
 #include "format/formats.h"
 
 namespace wd::bench {
@@ -185,6 +186,44 @@ TEST(ErrorCheck, FailsUnwrittenAndWrongOutputs) {
   EXPECT_FALSE(ErrorCheck(other_weights, source, 4).of(workload).passes());
 }
 
+TEST(Benchmark, TheRouterAloneIsColdAndReadsOnlyItsOwnBytes) {
+  Model model = small_model();
+  model.has_shared_gate = model.has_logit_bias = true;
+  constexpr size_t kRouterBytes = size_t{16} * (256 * 2 + 4);
+  HostDevice device(5 * kRouterBytes);
+  Settings settings = settings_for({1, 70});
+  settings.router_alone = true;
+  const std::vector<Row> rows = rows_of(device, model, settings);
+  ASSERT_EQ(rows.size(), 2);
+  for (const Row& row : rows) {
+    EXPECT_EQ(timing_of(row).bytes, kRouterBytes);
+    EXPECT_EQ(timing_of(row).layers, 6);
+    EXPECT_EQ(timing_of(row).floor_microseconds, HostDevice::kReadTime);
+    EXPECT_LT(error_of(row), 1e-5);
+  }
+}
+
+TEST(RouterWorkload, FailsUnwrittenOutputs) {
+  HostDevice device;
+  const RouterPool pool(device, small_model(), 0);
+  const RouterWorkload workload(pool, 5, 1);
+  workload.poison_outputs();
+  for (int call = 1; call < RouterWorkload::kBatches; ++call) workload.run(cpu_context(), call);
+  EXPECT_FALSE(workload.accuracy().passes());
+  workload.run(cpu_context(), 0);
+  EXPECT_TRUE(workload.accuracy().passes());
+}
+
+TEST(Benchmark, OnlyAWholeBlockSaysWhatItsRouterAdds) {
+  HostDevice device;
+  Settings settings = settings_for({2});
+  EXPECT_EQ(timing_of(rows_of(device, small_model(), settings).at(0)).router_microseconds, std::nullopt);
+  settings.whole_block = true;
+  const std::vector<Row> rows = rows_of(device, small_model(), settings);
+  EXPECT_EQ(timing_of(rows.at(0)).router_microseconds, 0);  // every call takes the same time here
+  EXPECT_THAT(json_report("host", settings, rows), HasSubstr("router_microseconds"));
+}
+
 TEST(Benchmark, OnlyARefusedTuningIsForgiven) {
   Row measured{};
   measured.timing = Timing{};
@@ -271,6 +310,16 @@ TEST(Options, AModelWithoutARouterHasNoWholeBlock) {
   options.block = true;
   EXPECT_THAT([&] { layers_of(options); }, testing::ThrowsMessage<Error>(HasSubstr("--block needs a router")));
   std::remove(path.c_str());
+}
+
+TEST(Options, TheRouterAloneHasNoBlockAndNoSkew) {
+  Options options;
+  options.route = true;
+  EXPECT_TRUE(settings_of(options).router_alone);
+  options.routings = "both";
+  EXPECT_THAT([&] { settings_of(options); }, testing::ThrowsMessage<Error>(HasSubstr("--routing")));
+  options.block = true;
+  EXPECT_THAT([&] { settings_of(options); }, testing::ThrowsMessage<Error>(HasSubstr("--block")));
 }
 
 TEST(Options, ABadValueIsNamed) {
