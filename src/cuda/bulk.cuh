@@ -32,10 +32,11 @@ __device__ __forceinline__ void hold_for_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// The time limit makes a warp sleep, where it would otherwise poll and take issue slots from the others.
 __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 100000; @!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
@@ -70,9 +71,12 @@ __device__ __forceinline__ void meet_other_blocks() {
   } while (__any_sync(0xffffffffU, (now ^ before) >> 31 == 0));
 }
 
-// Reads `bytes`, up to 16, and fills the rest of the vector with zeros.
+// Reads `bytes`, up to 16, and fills the rest of the vector with zeros. Does nothing unless `bytes` is positive.
 __device__ __forceinline__ void copy_bytes_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  asm volatile(
+      "{ .reg .pred some; setp.gt.s32 some, %2, 0; @some cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
+      "l"(from), "r"(bytes)
+      : "memory");
 }
 
 // The addresses and the size are multiples of 16.
@@ -89,11 +93,6 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap* map, in
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
       "l"(map), "r"(byte), "r"(row), "r"(expert), "r"(barrier), "l"(policy)
       : "memory");
-}
-
-__device__ __forceinline__ void prefetch_box(const CUtensorMap* map, int byte, int row, int expert) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(map), "r"(byte), "r"(row),
-               "r"(expert));
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {

@@ -73,7 +73,7 @@ bool Launcher::has_sm90_code(const void* kernel) const { return prepared(kernel,
 void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (prepared(kernel, grid, device_, gpu_).sm90_code && overlap_ && !grid.no_overlap) {
+  if (prepared(kernel, grid, device_, gpu_).sm90_code && overlap_) {
     attributes.at(count).id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes.at(count++).val.programmaticStreamSerializationAllowed = 1;
   }

@@ -26,6 +26,16 @@ namespace {
 constexpr int kCombineWarps = 8;
 
 #if __CUDA_ARCH__ >= 900
+// Puts memory to work while the table is built and the first stages are described.
+__device__ __forceinline__ void prefetch_head(const ExpertsStep& step, const RingPlan& plan) {
+  if (plan.head_bytes == 0 || !elect_one()) return;
+  const int pair = blockIdx.x & ((1 << plan.head_pairs_log2) - 1);
+  const int expert = step.expert_of(plan.top_k.divide(pair), plan.top_k.remainder(pair));
+  if (expert < 0) return;
+  const uint8_t* matrix = plan.phases[kGateUpPhase].halves[0].weights.at(expert, 0);
+  prefetch_to_l2(offset_by(matrix, blockIdx.x >> plan.head_pairs_log2, plan.head_spacing), plan.head_bytes);
+}
+
 // The last warps do this, while the first builds the table.
 __device__ __forceinline__ void fetch_pair_weights(const ExpertsStep& step, const RingPlan& plan) {
 #pragma unroll 1
@@ -57,16 +67,14 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
   const int warp = warp_index();
   TRACE(0);
   const RingTable table(ring_memory + kTableOffset, step, plan);
-  if (warp == kScheduler) RingQueue::init();
-  if (warp == kScheduler + 1 && lane_index() < 3) prefetch_map(&maps.maps[lane_index()]);
-  if ((plan.experiment & 16) == 0 && warp > 0 && warp * 64 < int(sizeof plan)) {
-    asm volatile("" ::"r"(__shfl_sync(kAllLanes, reinterpret_cast<const int*>(&plan)[warp * 16], 0)));
-  }
-  table.clear();
+  if (warp >= kRingWarps - 16) RingQueue::init(kRingWarps - 1 - warp);
+  if (warp == 2 && lane_index() < 3) prefetch_map(&maps.maps[lane_index()]);
   if (plan.launch != RingLaunch::kDown) {
     wait_for_earlier_kernels();
     release_next_kernel();
+    if (warp == 3) prefetch_head(step, plan);
   }
+  table.clear();
   fetch_pair_weights(step, plan);
   table.build([](int) {});
   TRACE(1);
@@ -75,10 +83,15 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
     Team<Codec>(step, plan, table, warp).run();
   } else if (warp == kScheduler) {
     schedule_stages<kBits>(plan, table);
-  } else if (warp == kRingWarps - 1) {
-    load_inputs<kBits>(step, plan, table);
+  } else if (warp == kScheduler + 2) {
+    load_notes<Codec>(plan);
   } else {
-    WeightLoader<Codec>(plan, maps).run(warp - kScheduler - 1);
+    fence_shared_for_engine();  // the barriers are new, and the table's scratch lay in the ring
+    if (warp == kScheduler + 1) {
+      load_weights<kBits>(plan, maps);
+    } else {
+      load_inputs<kBits>(step, plan, table);
+    }
   }
   TRACE(6);
 
@@ -118,11 +131,12 @@ void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan) {
   const WeightMaps maps = map_weights(step.experts, plan);
   if (!launcher.may_cooperate()) plan.launch = RingLaunch::kGateUp;
   const bool whole = plan.launch == RingLaunch::kWhole;
-  const Grid grid{.blocks = dim3(plan.blocks.divisor),
-                  .warps = kRingWarps,
-                  .shared_bytes = kTableOffset + plan.shared.bytes,
-                  .cooperative = whole,
-                  .no_overlap = (plan.experiment & 8) != 0};
+  const Grid grid{
+      .blocks = dim3(plan.blocks.divisor),
+      .warps = kRingWarps,
+      .shared_bytes = kTableOffset + plan.shared.bytes,
+      .cooperative = whole,
+  };
   with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(ring_experts<Codec>, grid, step, plan, maps);
     if (whole) return;

@@ -28,8 +28,13 @@ __device__ __forceinline__ void combine(const ExpertsStep& step, int token, int 
 #pragma unroll
     for (int i = 0; i < kInFlight * Width; ++i) sum.values[i % Width] += shares[i / Width].values[i % Width];
   }
+  // This code runs once, so fetching it takes longer than a loop does.
+#pragma unroll 1
+  for (int i = 0; i < Width; ++i) {
+    step.store_output(token, column + i, sum.values[0]);
 #pragma unroll
-  for (int i = 0; i < Width; ++i) step.store_output(token, column + i, sum.values[i]);
+    for (int j = 0; j + 1 < Width; ++j) sum.values[j] = sum.values[j + 1];
+  }
 }
 
 // The whole grid adds up the workspace's pair outputs. Neighbouring warps are in different blocks.

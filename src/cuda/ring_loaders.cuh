@@ -1,5 +1,7 @@
-// The warps that fill stages. Two take turns at the weights and the rows' notes, and one gathers the inputs. Everything
-// that a team reads comes through the ring, since a load of its own would queue behind a ring's worth of requests.
+// The three warps that fill stages, with the weights, the rows' notes and the inputs. Everything that a team reads
+// comes through the ring, since a load of its own would queue behind a ring's worth of requests.
+//
+// A lone warp runs an instruction in about five cycles, so each does what it can before the stage's bytes are free.
 #pragma once
 
 #include "cuda/ring_queue.cuh"
@@ -7,120 +9,148 @@
 
 namespace wd::cuda {
 
-template <class Codec>
-class WeightLoader {
- public:
-  __device__ WeightLoader(const RingPlan& plan, const WeightMaps& maps) : plan_(plan), maps_(maps) {}
-
-  __device__ __forceinline__ void run(uint32_t turn) {
-    fence_shared_for_engine();  // the table's scratch lay in the ring
-    for (;;) {
-      queue_.wait_until_described();
-      const Stage stage = queue_.stage();
-      if (stage.band.kind == kEndStage) return;
-      if (queue_.index() % 2 == turn) load(stage);
-      if (queue_.index() < 2) TRACE(2);
-      queue_.pass();
+// In shared memory a strip is a run of boxes, each 128 bytes of all its rows.
+template <int Bits, int Matrices>
+__device__ __forceinline__ void copy_weights(const RingPhase& phase, const Stage& stage, const CUtensorMap* maps,
+                                             uint32_t barrier, uint64_t policy) {
+  const int box_bytes = phase.box_rows() * kBoxBytes;
+  const int expert = stage.band.group.expert();
+  const int first_byte = stage.span.first_unit * unit_bytes(Bits);
+  const int end_byte = first_byte + stage.span.units * unit_bytes(Bits);
+  const int count = stage.band.strips * stage.span.units;
+  const int row_bytes = phase.steps * (kRingStepColumns * Bits / 8);
+  const int boxes_bytes = min(end_byte, (row_bytes + kBoxBytes - 1) & -kBoxBytes) - first_byte;
+  arrive_expecting(barrier, stage.band.strips * Matrices * phase.strip_rows * boxes_bytes);
+  uint32_t to = shared_address(stage.span.weights);
+  int row = stage.band.row;
+  int byte = first_byte;
+#pragma unroll 1
+  for (int unit = 0; unit < count; ++unit) {
+#pragma unroll
+    for (int box = 0; box < unit_bytes(Bits) / kBoxBytes; ++box, to += box_bytes, byte += kBoxBytes) {
+#pragma unroll
+      for (int half = 0; half < Matrices; ++half) {
+        if (box == 0 || byte < row_bytes)
+          copy_box(to + half * box_bytes / 2, maps + half, byte, row, expert, barrier, policy);
+      }
     }
+    row += byte == end_byte ? phase.strip_rows : 0;
+    byte = byte == end_byte ? first_byte : byte;
+  }
+}
+
+template <int Bits>
+__device__ __forceinline__ void load_weights(const RingPlan& plan, const WeightMaps& maps) {
+  const uint64_t policy = plan.experiment & 1 ? evict_normal_policy() : evict_first_policy();
+  for (RingQueue queue;; queue.pass()) {
+    queue.wait_until_described();
+    const Stage stage = queue.stage();
+    if (stage.band.kind == kEndStage) return;
+    const RingPhase& phase = plan.phases[stage.band.kind];
+    RingQueue::wait_for_room(stage.order);
+    if (elect_one()) {
+      if (phase.gated) {
+        copy_weights<Bits, 2>(phase, stage, maps.maps, queue.full_barrier(), policy);
+      } else {
+        copy_weights<Bits, 1>(phase, stage, maps.maps + 1 + stage.band.kind, queue.full_barrier(), policy);
+      }
+    }
+    if (queue.index() == 0) TRACE(2);
+  }
+}
+
+// A lane brings the notes of one row of each strip, in the aligned vectors that hold them.
+template <class Codec, int MostStrips>
+class NoteCopier {
+ public:
+  __device__ NoteCopier(const RingPhase& phase, const Stage& stage) : phase_(phase), stage_(stage) {}
+
+  __device__ __forceinline__ void copy() const {
+    const int expert = stage_.band.group.expert();
+    const int column = stage_.span.first_unit * kUnitColumns;
+    const int first = matrix_.block_column(column);
+    const int blocks =
+        matrix_.block_column(min(column + stage_.span.units * kUnitColumns, matrix_.columns) - 1) + 1 - first;
+    const int second = stage_.order.second_note;
+    if constexpr (Codec::kScaled) {
+      const int size = phase_.scale_bytes;
+      copy_note<2>(kScalesNote, 0, first * size, blocks * size,
+                   [&](int row) { return matrix_.scale_row(expert, row); });
+    }
+    if constexpr (Codec::kZeroPoints)
+      copy_note<2>(kZeroPointsNote, second, first * 4, blocks * 4,
+                   [&](int row) { return matrix_.zero_points.at(expert, row / 8); });
+    if constexpr (Codec::kExceptions)
+      copy_note<1>(kExceptionsNote, second, 0, 8, [&](int row) { return matrix_.exceptions.records.at(expert, row); });
+    if (!stage_.span.last || !phase_.has_extras) return;
+    const int end = stage_.order.notes_pitch;
+    if (matrix_.bias.data != nullptr)
+      copy_note<1>(kBiasNote, end - 32, 0, dtype_bytes(matrix_.bias_dtype),
+                   [&](int row) { return matrix_.bias.at(expert, row); });
+    if (matrix_.global_scales.data != nullptr)
+      copy_note<1>(kGlobalScaleNote, end - 16, 0, 4, [&](int) { return matrix_.global_scales.at(expert, 0); });
   }
 
  private:
-  static constexpr int kBits = Codec::Element::kBits;
-  static constexpr int kUnitBoxes = unit_bytes(kBits) / kBoxBytes;
+  static constexpr int kUnitColumns = unit_columns(Codec::Element::kBits);
 
-  __device__ __forceinline__ void load(const Stage& stage) const {
-    const RingPhase& phase = plan_.phases[stage.band.kind != kGateUpStage];
-    uint32_t bytes = 0;
-    if (elect_one()) bytes = copy_weights(phase, stage);
-    if (phase.note_table_bytes != 0 && stage.band.kind != kPrefetchStage) {
-      if (lane_index() < phase.box_rows()) copy_notes(phase, stage);
-      hold_for_copies(queue_.full_barrier());
+  // Copies `bytes` from `skip` on, of what source(row) points at, and enters where that pointer would have landed. The
+  // strips go side by side, so that their arithmetic overlaps. Vectors is 1 where one is sure to be enough.
+  template <int Vectors, class Source>
+  __device__ __forceinline__ void copy_note(RowNote note, int offset, int skip, int bytes, const Source& source) const {
+    const int first_row = stage_.band.row + lane_index() - (phase_.gated ? half_ * phase_.strip_rows : 0);
+    const uint32_t first_place = stage_.order.notes + lane_index() * stage_.order.notes_pitch + offset;
+    const int strip_bytes = phase_.box_rows() * stage_.order.notes_pitch;
+    const uint8_t* from[MostStrips];
+    int left[MostStrips];
+#pragma unroll
+    for (int strip = 0; strip < MostStrips; ++strip) {
+      const uint8_t* start = source(min(first_row + strip * phase_.strip_rows, matrix_.rows - 1)) + uint32_t(skip);
+      const uint32_t lead = reinterpret_cast<uintptr_t>(start) % 16;
+      from[strip] = start - lead;
+      const bool exists = strip <= MostStrips / 2 || strip < stage_.band.strips;
+      left[strip] = exists ? lead + bytes : 0;
+      const uint32_t entry = stage_.span.note_tables + strip * phase_.note_table_bytes + note_entry(note, lane_index());
+      if (exists) shared_at<uint32_t>(entry) = first_place + strip * strip_bytes + lead - skip;
     }
-    __syncwarp();
-    if (elect_one()) arrive_expecting(queue_.full_barrier(), bytes);
-  }
-
-  // In shared memory a strip is a run of boxes, each 128 bytes of all its rows. Returns the bytes that will arrive.
-  __device__ __forceinline__ uint32_t copy_weights(const RingPhase& phase, const Stage& stage) const {
-    const uint64_t policy = plan_.experiment & 1 ? evict_normal_policy() : evict_first_policy();
-    const int first_box = stage.span.first_unit * kUnitBoxes;
-    const int boxes = min(stage.span.units * kUnitBoxes, phase.boxes - first_box);
-    const int matrices = phase.gated ? 2 : 1;
-    const int box_bytes = phase.box_rows() * kBoxBytes;
-    const int expert = stage.band.group.expert();
 #pragma unroll 1
-    for (int strip = 0; strip < stage.band.strips; ++strip) {
-      const int row = stage.band.row + strip * phase.strip_rows;
-#pragma unroll 1
-      for (int half = 0; half < matrices; ++half) {
-        const CUtensorMap* map = &maps_.maps[stage.band.kind == kGateUpStage ? half : 2];
-        const uint32_t to = shared_address(stage.span.weights + strip * stage.span.units * kUnitBoxes * box_bytes +
-                                           half * box_bytes / 2);
-        if (stage.band.kind == kPrefetchStage) {
-#pragma unroll 1
-          for (int box = 0; box < boxes; ++box) prefetch_box(map, (first_box + box) * kBoxBytes, row, expert);
-          continue;
-        }
-#pragma unroll 1
-        for (int box = 0; box < boxes; ++box)
-          copy_box(to + box * box_bytes, map, (first_box + box) * kBoxBytes, row, expert, queue_.full_barrier(),
-                   policy);
+    for (int done = 0; done < (Vectors == 1 ? 1 : bytes + 15); done += 16 * Vectors) {
+#pragma unroll
+      for (int i = 0; i < MostStrips * Vectors; ++i) {
+        const int strip = i / Vectors;
+        const int at = done + i % Vectors * 16;
+        copy_bytes_async(shared_address(first_place + strip * strip_bytes + at), from[strip] + at,
+                         min(16, left[strip] - at));
       }
     }
-    return stage.band.kind == kPrefetchStage ? 0 : stage.band.strips * matrices * boxes * phase.strip_rows * kBoxBytes;
   }
 
-  // Copies the aligned vectors that hold [from, from + bytes), and returns where `from` lands.
-  static __device__ __forceinline__ uint32_t copy_run(uint32_t to, const uint8_t* from, int bytes) {
-    const int lead = reinterpret_cast<uintptr_t>(from) % 16;
-#pragma unroll 1
-    for (int done = 0; done < lead + bytes; done += 16)
-      copy_bytes_async(shared_address(to + done), from - lead + done, min(16, lead + bytes - done));
-    return to + lead;
-  }
-
-  // A lane serves one row of each strip. For scales and zero points, the table says where block 0 would lie.
-  __device__ __forceinline__ void copy_notes(const RingPhase& phase, const Stage& stage) const {
-    const StageSpan& span = stage.span;
-    const StageLayout layout = phase.lay_out(kBits, stage.band.strips, span.units, stage.band.group.size(), span.last);
-    const int half = 2 * lane_index() >= phase.box_rows();
-    const Matrix& matrix = phase.halves[half];
-    const int expert = stage.band.group.expert();
-    const int first_block = matrix.block_column(span.first_unit * unit_columns(kBits));
-    const int end = min((span.first_unit + span.units) * unit_columns(kBits), matrix.columns);
-    const int blocks = matrix.block_column(end - 1) + 1 - first_block;
-    const int first_row = stage.band.row + lane_index() - (phase.gated ? half * phase.strip_rows : 0);
-#pragma unroll 1
-    for (int strip = 0; strip < stage.band.strips; ++strip) {
-      const int row = min(first_row + strip * phase.strip_rows, matrix.rows - 1);
-      const uint32_t to = span.weights + layout.notes + (strip * phase.box_rows() + lane_index()) * layout.notes_pitch;
-      const auto entry = [&](RowNote note) -> uint32_t& {
-        return shared_at<uint32_t>(span.note_tables + strip * phase.note_table_bytes + note_entry(note, lane_index()));
-      };
-      const auto copy_blocks = [&](uint32_t place, const uint8_t* from, int size) {
-        return copy_run(place, from + first_block * size, blocks * size) - first_block * size;
-      };
-      const auto copy_extra = [&](RowNote note, const Plane& plane, int index, int size) {
-        const uint32_t place = to + layout.extras + 16 * (note - kBiasNote);
-        entry(note) = plane.data == nullptr ? 0 : copy_run(place, plane.at(expert, index), size);
-      };
-      if constexpr (Codec::kScaled)
-        entry(kScalesNote) = copy_blocks(to, matrix.scale_row(expert, row), phase.scale_bytes);
-      if constexpr (Codec::kZeroPoints) {
-        entry(kZeroPointsNote) = copy_blocks(to + layout.zero_points, matrix.zero_points.at(expert, row / 8), 4);
-      }
-      if (!span.last || !phase.has_extras) continue;
-      copy_extra(kBiasNote, matrix.bias, row, dtype_bytes(matrix.bias_dtype));
-      copy_extra(kGlobalScaleNote, matrix.global_scales, 0, sizeof(float));
-      if constexpr (Codec::kExceptions)
-        copy_extra(kExceptionsNote, matrix.exceptions.records, row, sizeof(ExceptionRecord));
-    }
-  }
-
-  const RingPlan& plan_;
-  const WeightMaps& maps_;
-  RingQueue queue_;
+  const RingPhase& phase_;
+  const Stage& stage_;
+  const int half_ = 2 * lane_index() >= phase_.box_rows();
+  const Matrix& matrix_ = phase_.halves[half_];
 };
+
+template <class Codec>
+__device__ __forceinline__ void load_notes(const RingPlan& plan) {
+  for (RingQueue queue;; queue.pass()) {
+    queue.wait_until_described();
+    const Stage stage = queue.stage();
+    if (stage.band.kind == kEndStage) return;
+    const RingPhase& phase = plan.phases[stage.band.kind];
+    RingQueue::wait_for_room(stage.order);
+    if (phase.note_table_bytes != 0) {
+      const int strips = lane_index() < phase.box_rows() ? stage.band.strips : 0;
+      if (strips == 1) NoteCopier<Codec, 1>(phase, stage).copy();
+      if (strips == 2) NoteCopier<Codec, 2>(phase, stage).copy();
+      if (strips > 2) NoteCopier<Codec, kTeams>(phase, stage).copy();
+      hold_for_copies(queue.full_barrier());
+      __syncwarp();
+    }
+    if (elect_one()) arrive(queue.full_barrier());
+    if (queue.index() == 0) TRACE(2);
+  }
+}
 
 // A pair's inputs: its token's x, or its neurons.
 __device__ __forceinline__ const uint16_t* inputs_of(const ExpertsStep& step, const RingPlan& plan, StageKind kind,
@@ -146,12 +176,11 @@ template <int Bits>
 __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingPlan& plan, const RingTable& table) {
   RingQueue queue;
   bool has_neurons = false;
-  fence_shared_for_engine();
   for (;; queue.pass()) {
     queue.wait_until_described();
     const Stage stage = queue.stage();
     const StageKind kind = stage.band.kind;
-    const int pairs = kind < kPrefetchStage ? stage.band.group.size() : 0;
+    const int pairs = kind != kEndStage ? stage.band.group.size() : 0;
     const int pair = lane_index() < pairs ? table.member(stage.band.group.index(), lane_index()) : 0;
     const int column = stage.span.first_unit * unit_columns(Bits);
     const int columns = plan.phases[kind != kGateUpStage].steps * kRingStepColumns - column;
@@ -162,6 +191,7 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
       has_neurons = true;
     }
     if (kind == kEndStage) return;
+    RingQueue::wait_for_room(stage.order);
     if (elect_one()) arrive_expecting(queue.full_barrier(), pairs * bytes);
     const uint32_t to = shared_address(stage.span.inputs + lane_index() * input_pitch(Bits, stage.span.units));
     if (lane_index() < pairs) copy_bulk(to, from, bytes, queue.full_barrier());

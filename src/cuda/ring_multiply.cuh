@@ -141,7 +141,9 @@ class StripSums {
       inputs[i] = span.inputs + min(8 * i + lane_index() / 4, pairs - 1) * input_pitch(kBits, span.units) +
                   quarter_ * Shape::kColumns * 2 + lane_index() % 4 * 16;
     }
-    const LaneNotes notes = find_notes(span.note_tables + strip * phase.note_table_bytes, row);
+    const uint32_t table = span.note_tables + strip * phase.note_table_bytes;
+    const LaneNotes notes = find_notes(table, row);
+    const ExceptionRecord record = find_exceptions(table);
     int step = (span.first_unit * kTeamWarps + quarter_) * Shape::kSteps;
     const int end = min(phase.steps, step + span.units * kTeamWarps * Shape::kSteps);
 #pragma unroll 1
@@ -153,6 +155,13 @@ class StripSums {
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(Shape::kSteps, end - step); ++i) add_step<false>(scales, weights, inputs, i);
+      }
+      if constexpr (Codec::kExceptions) {
+        const int column = step * kRingStepColumns;
+        const int columns = min(Shape::kSteps, end - step) * kRingStepColumns;
+        const uint32_t first = phase.halves[lane_index() % 4 >= Tiles].exceptions.first_column + column;
+        add_exceptions(record.first, first, columns, span, pairs, inputs[0]);
+        add_exceptions(record.second, first, columns, span, pairs, inputs[0]);
       }
       weights += kUnitBytes;
 #pragma unroll
@@ -179,6 +188,33 @@ class StripSums {
       notes.zero_point_shift = (first_row + quad) % 2 * 4;
     }
     return notes;
+  }
+
+  // Lane t of a quad looks after the quad's row in the t-th eight. A row with a list is left to the epilogue.
+  static __device__ __forceinline__ ExceptionRecord find_exceptions(uint32_t table) {
+    if (!Codec::kExceptions || lane_index() % 4 >= 2 * Tiles) return {};
+    const auto record =
+        shared_at<ExceptionRecord>(shared_at<uint32_t>(table + kExceptionsNote * kNoteTableBytes + 4 * lane_index()));
+    return record.listed() == 0 ? record : ExceptionRecord{};
+  }
+
+  // Adds the lanes' entries that lie in this quarter, whose inputs are at hand. Few do.
+  __device__ __forceinline__ void add_exceptions(uint32_t entry, uint32_t first_column, uint32_t columns,
+                                                 const StageSpan& span, int pairs, uint32_t lane_inputs) {
+    entry = entry != 0 && (entry >> 16) - first_column < columns ? entry - (first_column << 16) : 0;
+    if (!__any_sync(kAllLanes, entry != 0)) return;
+    const uint32_t first_inputs = __shfl_sync(kAllLanes, lane_inputs, 0);
+#pragma unroll
+    for (int rows = 0; rows < 2 * Tiles; ++rows) {
+      const uint32_t mine = __shfl_sync(kAllLanes, entry, rows, 4);
+#pragma unroll
+      for (int i = 0; i < 2 * QuadPairs; ++i) {
+        const int pair = min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, pairs - 1);
+        const uint16_t x = shared_at<uint16_t>(first_inputs + pair * input_pitch(kBits, span.units) + (mine >> 16) * 2);
+        float& sum = sums[i / 2][rows % Tiles][rows / Tiles * 2 + i % 2];
+        if (mine != 0) sum = fmaf(bf16_to_float(uint16_t(mine)), bf16_to_float(x), sum);
+      }
+    }
   }
 
   // Where the copy engine puts a byte of a row: vector v of its box changes places with vector v ^ row % 8.

@@ -22,14 +22,15 @@ __device__ __forceinline__ uint32_t shared_address(uint32_t offset) {
 }
 
 // The first two are the indices of their phases.
-enum StageKind : uint8_t { kGateUpStage, kDownStage, kPrefetchStage, kEndStage };
+enum StageKind : int { kGateUpStage, kDownStage, kEndStage };
 
+// A stage is described in three vectors, since a team reads the first once for a band and never needs the third.
 struct alignas(16) Band {
   Group group;
   int row;
-  uint8_t strips;
-  uint8_t first_team;
   StageKind kind;
+  uint16_t strips;
+  uint16_t first_team;
 };
 
 struct alignas(16) StageSpan {
@@ -41,9 +42,17 @@ struct alignas(16) StageSpan {
   bool last;  // of its band
 };
 
+struct alignas(16) StageOrder {
+  uint32_t passed;  // the stages that must have been passed before this one's bytes are free
+  uint32_t notes;
+  int notes_pitch;
+  int second_note;
+};
+
 struct Stage {
   Band band;
   StageSpan span;
+  StageOrder order;
 };
 
 // Where a row's note is found in its strip's table: a quad's rows lie side by side.
@@ -58,54 +67,61 @@ class RingQueue {
   // barrier's phase.
   static constexpr uint32_t kMostStages = kRingSlots - 1;
 
-  // Called by one warp.
-  static __device__ void init() {
+  __device__ explicit RingQueue(uint32_t index = 0) : position_(index * kSlotBytes) {}
+
+  // A warp makes only one barrier at a time, so each of the first 16 makes a few.
+  static __device__ void init(int warp) {
     static_assert(kRingSlots == kWarpSize && kRingSlots * kSlotBytes == kTeamSumsOffset);
-    const uint32_t barriers = shared_address(lane_index() * kSlotBytes);
-    init_barrier(barriers + kDescribed, 1);
-    init_barrier(barriers + kFull, 2);
-    init_barrier(barriers + kPassed, kRingWarps - 1);
-    fence_shared_for_engine();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int slot = 0; slot < kRingSlots; slot += 16) {
+      const uint32_t barriers = shared_address((slot + warp) * kSlotBytes);
+      init_barrier(barriers + kDescribed, 1);
+      init_barrier(barriers + kFull, kLoaders);
+      init_barrier(barriers + kPassed, kRingWarps - 1);
+    }
   }
 
   __device__ uint32_t index() const { return position_ / kSlotBytes; }
   __device__ Band band() const { return shared_at<Stage>(slot()).band; }
   __device__ StageSpan span() const { return shared_at<Stage>(slot()).span; }
-  __device__ Stage stage() const { return {band(), span()}; }
+  __device__ Stage stage() const { return shared_at<Stage>(slot()); }
   __device__ uint32_t full_barrier() const { return shared_address(slot() + kFull); }
 
   __device__ void wait_until_described() const { wait(kDescribed); }
   __device__ void wait_until_full() const { wait(kFull); }
   __device__ void wait_until_passed() const { wait(kPassed); }
+  static __device__ void wait_for_room(const StageOrder& order) {
+    if (order.passed != 0) RingQueue(order.passed - 1).wait_until_passed();
+  }
 
   __device__ void publish(const Stage& described) {
     if (elect_one()) {
       shared_at<Stage>(slot()) = described;
       arrive(shared_address(slot() + kDescribed));
     }
-    skip();
+    position_ += kSlotBytes;
   }
 
   __device__ void pass() {
     __syncwarp();
     if (elect_one()) arrive(shared_address(slot() + kPassed));
-    skip();
+    position_ += kSlotBytes;
   }
-
-  __device__ void skip() { position_ += kSlotBytes; }
 
  private:
   static constexpr int kDescribed = sizeof(Stage);
   static constexpr int kFull = kDescribed + 8;
   static constexpr int kPassed = kFull + 8;
-  static constexpr int kSlotBytes = 64;
+  static constexpr int kSlotBytes = 128;
+  static constexpr int kLoaders = 3;
 
   __device__ uint32_t slot() const { return position_ % (kRingSlots * kSlotBytes); }
   __device__ void wait(int barrier) const {
     wait_for_phase(shared_address(slot() + barrier), index() / kRingSlots % 2);
   }
 
-  uint32_t position_ = 0;
+  uint32_t position_;
 };
 
 // The teams' warps arrive here once they have stored their last neurons, and the inputs' loader waits for them.

@@ -13,51 +13,54 @@ namespace wd::cuda {
 template <int Bits>
 class StageCursor {
  public:
-  __device__ StageCursor(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {
-    kind_ = plan.launch == RingLaunch::kDown ? kDownStage : kGateUpStage;
-    find_share();
-  }
+  __device__ StageCursor(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {}
 
   __device__ StageKind kind() const { return kind_; }
   __device__ int bytes() const { return layout_.bytes; }
 
-  __device__ Stage stage_at(uint32_t offset) const {
-    return {{group_, (band_first_ + strip_) * phase().strip_rows, uint8_t(strips_), uint8_t(team_), kind_},
-            {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()}};
+  __device__ Stage stage_at(uint32_t offset, uint32_t passed) const {
+    return {{group_, (band_first_ + strip_) * phase().strip_rows, kind_, uint16_t(strips_), uint16_t(team_)},
+            {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
+            {passed, offset + layout_.notes, layout_.notes_pitch, layout_.second_note}};
   }
 
   // Moves on to the next phase if this one is done, and sizes the stage.
   __device__ __forceinline__ void settle() {
-    if (left_ == 0 && kind_ == kGateUpStage) {
-      kind_ = plan_.launch == RingLaunch::kWhole ? kDownStage : kPrefetchStage;
-      find_share();
-    }
-    if (left_ == 0 || (kind_ == kPrefetchStage && prefetched_ >= plan_.prefetch_bytes)) {
-      kind_ = kEndStage;
+#pragma unroll 1
+    while (left_ == 0) {
+      kind_ = kind_ == kBeforeStart                                         ? first_kind()
+              : kind_ == kGateUpStage && plan_.launch == RingLaunch::kWhole ? kDownStage
+                                                                            : kEndStage;
       layout_ = {};
-      return;
+      if (kind_ == kEndStage) return;
+      find_share();
     }
     if (unit_ == 0) {
       group_ = table_.group(group_index_);
-      strips_ = min(band_width() - strip_, left_);
-      units_ = phase().stage_units[strips_ - 1][32 - __clz(group_.size() - 1)];
+      const int size = 32 - __clz(group_.size() - 1);
+      strips_ = min(min(band_width() - strip_, left_), int{phase().most_strips[size]});
+      units_ = phase().stage_units[strips_ - 1][size];
     }
     units_ = min(units_, phase().units - unit_);
     layout_ = phase().lay_out(Bits, strips_, units_, group_.size(), last());
   }
 
   __device__ __forceinline__ void advance() {
-    if (kind_ == kPrefetchStage) prefetched_ += layout_.note_tables;
     unit_ += units_;
-    if (unit_ == phase().units) {
-      left_ -= strips_;
-      team_ = (team_ + strips_) % kTeams;
-      unit_ = strip_ = 0;
-      if (++group_index_ == groups_) group_index_ = 0, band_first_ += phase().band_strips;
-    }
+    if (unit_ < phase().units) return;
+    unit_ = 0;
+    left_ -= strips_;
+    team_ = (team_ + strips_) % kTeams;
+    strip_ += strips_;
+    if (strip_ < band_width()) return;
+    strip_ = 0;
+    if (++group_index_ == groups_) group_index_ = 0, band_first_ += phase().band_strips;
   }
 
  private:
+  static constexpr auto kBeforeStart = StageKind(-1);
+
+  __device__ StageKind first_kind() const { return plan_.launch == RingLaunch::kDown ? kDownStage : kGateUpStage; }
   __device__ const RingPhase& phase() const { return plan_.phases[kind_ != kGateUpStage]; }
   __device__ bool last() const { return unit_ + units_ == phase().units; }
   __device__ int band_width() const { return min(phase().band_strips, phase().strips - band_first_); }
@@ -83,14 +86,13 @@ class StageCursor {
   const RingPlan& plan_;
   const RingTable& table_;
   const int groups_ = table_.groups();
-  StageKind kind_;
+  StageKind kind_ = kBeforeStart;
   int left_ = 0;  // strips
   int band_first_ = 0;
   int group_index_ = 0;
   int strip_ = 0;  // in the band
   int unit_ = 0;
   int team_ = 0;
-  int prefetched_ = 0;
   Group group_{};
   int strips_ = 0;
   int units_ = 0;
@@ -115,22 +117,21 @@ struct RingPlace {
 template <int Bits>
 __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table) {
   const uint32_t ring_bytes = plan.ring_bytes;
-  RingQueue newest;
-  RingQueue oldest;
+  RingQueue queue;
   RingPlace place{};
   uint32_t slot_position = 0;  // lane s has slot s's
-  const auto is_crowded = [&] {
-    const uint32_t stages = newest.index() - oldest.index();
-    const uint32_t start = __shfl_sync(kAllLanes, slot_position, oldest.index());
-    return stages == RingQueue::kMostStages || (stages > 0 && place.end() - start > ring_bytes);
-  };
   for (StageCursor<Bits> cursor(plan, table);; cursor.advance()) {
     cursor.settle();
     place = place.next(cursor.bytes(), ring_bytes);
-    for (; is_crowded(); oldest.skip()) oldest.wait_until_passed();
-    if (uint32_t(lane_index()) == newest.index() % kRingSlots) slot_position = place.position;
-    newest.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset));
-    if (newest.index() == 1) TRACE(2);
+    // The latest stages may stay, as far back as they leave room.
+    const uint32_t index = queue.index();
+    const uint32_t age = (index - 1 - lane_index()) % kRingSlots;
+    const bool stays = age < min(index, RingQueue::kMostStages - 1) && place.end() - slot_position <= ring_bytes;
+    const uint32_t passed = index - __popc(__ballot_sync(kAllLanes, stays));
+    if (uint32_t(lane_index()) == index % kRingSlots) slot_position = place.position;
+    if (index >= RingQueue::kMostStages) RingQueue(index - RingQueue::kMostStages).wait_until_passed();
+    queue.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset, passed));
+    if (queue.index() == 1) TRACE(2);
     if (cursor.kind() == kEndStage) return;
   }
 }

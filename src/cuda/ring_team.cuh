@@ -29,7 +29,7 @@ class Team {
         owes_neurons = false;
       }
       if (band.kind == kEndStage) return;
-      if (my_strip(band) >= band.strips || band.kind == kPrefetchStage) {
+      if (my_strip(band) >= band.strips) {
         queue_.pass();
       } else if (plan_.phases[band.kind].tiles == 1) {
         serve<1, 1>(band);
@@ -71,11 +71,11 @@ class Team {
       if (span.last) break;
     }
     RowExtras extras[2];
-    if (phase.has_extras) {
+    if (phase.has_extras || Codec::kExceptions) {
       const uint32_t table = queue_.span().note_tables + my_strip(band) * phase.note_table_bytes;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        extras[half] = read_extras(phase.halves[half], table, half * 8 * Tiles + my_row() % (8 * Tiles));
+        extras[half] = read_extras(phase, half, table, half * 8 * Tiles + my_row() % (8 * Tiles));
     }
     queue_.pass();
 #pragma unroll 1
@@ -88,12 +88,14 @@ class Team {
     }
   }
 
-  static __device__ __forceinline__ RowExtras read_extras(const Matrix& matrix, uint32_t table, int row) {
+  static __device__ __forceinline__ RowExtras read_extras(const RingPhase& phase, int half, uint32_t table, int row) {
     const auto place = [&](RowNote note) { return shared_at<uint32_t>(table + note_entry(note, row)); };
     RowExtras extras;
-    if (place(kBiasNote) != 0) extras.bias = load_real(&shared_at<uint8_t>(place(kBiasNote)), matrix.bias_dtype);
-    if (place(kGlobalScaleNote) != 0) extras.global_scale = shared_at<float>(place(kGlobalScaleNote));
     if constexpr (Codec::kExceptions) extras.exceptions = shared_at<ExceptionRecord>(place(kExceptionsNote));
+    if (!phase.has_extras) return extras;
+    const Matrix& matrix = phase.halves[half];
+    if (matrix.bias.data != nullptr) extras.bias = load_real(&shared_at<uint8_t>(place(kBiasNote)), matrix.bias_dtype);
+    if (matrix.global_scales.data != nullptr) extras.global_scale = shared_at<float>(place(kGlobalScaleNote));
     return extras;
   }
 
@@ -123,17 +125,18 @@ class Team {
   __device__ __forceinline__ void store(const Band& band, int pair, float2 dots, const RowExtras (&extras)[2]) const {
     const RingPhase& phase = plan_.phases[band.kind];
     float values[2] = {dots.x, dots.y};
-    if (phase.has_extras) {
-      const bool weighs = band.kind == kGateUpStage && step_.experts.weight_on_input;
-      const float weight = weighs ? pair_weight(pair) : 1.0F;
+    // Exceptions that fit their records were added along the way.
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (Codec::kExceptions) {
-          values[half] = phase.halves[half].exceptions.added_to(values[half], extras[half].exceptions,
-                                                                inputs_of(step_, plan_, band.kind, pair));
-        }
+    for (int half = 0; half < 2; ++half) {
+      if (!Codec::kExceptions || extras[half].exceptions.listed() == 0) continue;
+      values[half] = phase.halves[half].exceptions.added_to(values[half], extras[half].exceptions,
+                                                            inputs_of(step_, plan_, band.kind, pair));
+    }
+    if (phase.has_extras) {
+      const float weight = band.kind == kGateUpStage && step_.experts.weight_on_input ? pair_weight(pair) : 1.0F;
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
         values[half] = fmaf(__fmul_rn(values[half], extras[half].global_scale), weight, extras[half].bias);
-      }
     }
     const int rows = min(phase.strip_rows, phase.halves[0].rows - first_row(band));
     const int high_row = my_row() + phase.box_rows() / 2;

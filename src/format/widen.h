@@ -175,7 +175,7 @@ struct Widen<Uint4Element> {
   static constexpr uint32_t kOperand = 0xc308c308U;
 
   static WD_HOST_DEVICE uint32_t two(uint32_t word, uint32_t operand) {
-    return fma_pairs((word & 0x000f000fU) | 0x43004300U, 0x3f803f80U, operand);
+    return fma_pairs(select_bits(0x000f000fU, word, 0x43004300U), 0x3f803f80U, operand);
   }
   static WD_HOST_DEVICE Bf16Pairs octet(const uint32_t (&words)[kWords], uint32_t operand) {
     return {{two(words[0], operand), two(words[0] >> 4, operand), two(words[0] >> 8, operand),

@@ -12,8 +12,9 @@ constexpr int kLeastSharedBytes = 200 << 10;  // holds the largest table beside 
 constexpr int kMemberBytes = 10 << 10;        // the most that the table's lists of pairs may take
 constexpr int kOwnOutputBytes = 16 << 10;
 constexpr int kStageKibibytes = 32;
-constexpr int kPrefetchKibibytes = 96;
+constexpr int kHeadKibibytes = 48;
 constexpr int kOwnedTokens = 4;
+constexpr int kInputPercent = 25;
 
 // Whether a tensor map can describe the matrix, and no warp's quarter of a unit starts inside a span of columns.
 bool is_readable(const Matrix& matrix, const FormatInfo& format) {
@@ -43,26 +44,27 @@ struct Planner {
     RingPhase phase{};
     phase.halves[0] = low;
     phase.halves[1] = high;
-    phase.has_extras = !is_plain(low) || !is_plain(high) || format.exceptions || experts.weight_on_input;
+    phase.has_extras = !is_plain(low) || !is_plain(high) || experts.weight_on_input;
     phase.steps = low.columns / kRingStepColumns;
     phase.units = ceil_div(low.columns, unit_columns(format.bits));
-    phase.boxes = ceil_div(low.columns * format.bits / 8, kBoxBytes);
     phase.scale_bytes = format.span == 0 ? 0 : dtype_bytes(low.scale_dtype);
     phase.zero_point_bytes = format.zero_points ? 4 : 0;
-    const int notes = phase.has_extras ? kRowNotes : (format.span == 0 ? 0 : 1) + (format.zero_points ? 1 : 0);
+    phase.exception_bytes = format.exceptions ? 16 : 0;
+    const bool has_second = format.zero_points || format.exceptions;
+    const int notes = phase.has_extras ? kRowNotes : (format.span == 0 ? 0 : 1) + (has_second ? 1 : 0);
     phase.note_table_bytes = notes * kNoteTableBytes;
     return phase;
   }
 
   // Strips of one tile are for steps that would otherwise leave teams idle.
-  void share_out(RingPhase& phase, std::optional<int> tiles, std::optional<int> band) const {
+  void share_out(RingPhase& phase, std::optional<int> tiles) const {
     const int tile_rows = phase.gated ? kTileRows / 2 : kTileRows;
     const int rows = phase.halves[0].rows;
     const bool scarce = most_groups(step, group_pairs) * ceil_div(rows, tile_rows) < 5 * gpu.multiprocessors;
     phase.tiles = may_be_narrow ? tiles.value_or(scarce ? 1 : 2) : 2;
     phase.strip_rows = phase.tiles * tile_rows;
     phase.strips = ceil_div(rows, phase.strip_rows);
-    phase.band_strips = band.value_or(kTeams);
+    phase.band_strips = kTeams;
   }
 
   // A block that owns its rows of y saves a second meeting of the grid, but reads every pair's neurons.
@@ -73,16 +75,36 @@ struct Planner {
     phase.strip_rows = ceil_div(rows, phase.band_strips);
     phase.strips = ceil_div(experts.hidden, phase.strip_rows);
     const bool fits = phase.band_strips <= kTeams && own_output_bytes(phase) <= kOwnOutputBytes;
-    return fits && tuning.ring_owned.value_or(step.tokens <= kOwnedTokens ? 1 : 0) != 0;
+    return fits && tuning.ring_owned.value_or(step.tokens <= kOwnedTokens && format.bits > 8 ? 1 : 0) != 0;
   }
 
   [[nodiscard]] int own_output_bytes(const RingPhase& down) const {
     return 4 * step.pairs() * down.band_strips * down.strip_rows;
   }
 
-  // As wide as the target allows, and then even.
+  // The first pairs' experts are sure to be read. Each block takes a slice, and the slices are spread over the matrix.
+  void add_head(RingPlan& plan, const Matrix& matrix) const {
+    plan.head_pairs_log2 = std::bit_width<uint32_t>(std::min(step.pairs(), 32)) - 1;
+    const int64_t row_bytes = matrix.columns * format.bits / 8;
+    const int64_t bytes = matrix.weights.row_stride * (matrix.rows - 1) + row_bytes;
+    const int64_t spacing = bytes / ceil_div(gpu.multiprocessors, 1 << plan.head_pairs_log2);
+    plan.head_spacing = static_cast<int>(std::min<int64_t>(spacing, 1 << 30)) & -128;
+    const bool is_dense = matrix.weights.row_stride <= 2 * row_bytes;
+    plan.head_bytes = is_dense ? std::min(tuning.ring_head.value_or(kHeadKibibytes) << 10, plan.head_spacing) : 0;
+  }
+
+  // Memory prefers long runs of a row, so a stage has only as many strips as it takes to outweigh its inputs. It is
+  // then as wide as the target allows.
   void size_stages(RingPhase& phase) const {
     const int target = tuning.ring_stage.value_or(kStageKibibytes) << 10;
+    const int strip_bytes = phase.box_rows() * unit_bytes(format.bits);
+    for (int size = 0; 1 << size <= group_pairs; ++size) {
+      const int input_bytes = 2 * unit_columns(format.bits) << size;
+      const int for_inputs = ceil_div(100 * input_bytes, tuning.ring_inputs.value_or(kInputPercent) * strip_bytes);
+      const int for_target = ceil_div(target * 3 / 4, strip_bytes * phase.units);
+      const auto wanted = static_cast<int>(std::bit_ceil<uint32_t>(std::max(for_inputs, for_target)));
+      phase.most_strips[size] = static_cast<uint8_t>(std::min(phase.band_strips, wanted));
+    }
     for (int strips = 1; strips <= phase.band_strips; ++strips) {
       for (int size = 0; 1 << size <= group_pairs; ++size) {
         const int unit = strips * phase.box_rows() * unit_bytes(format.bits) + (unit_columns(format.bits) << size);
@@ -98,16 +120,16 @@ struct Planner {
     plan.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
     plan.top_k = FastDivisor::of(step.top_k);
     plan.blocks = FastDivisor::of(gpu.multiprocessors);
-    plan.prefetch_bytes = tuning.ring_prefetch.value_or(kPrefetchKibibytes) << 10;
     plan.experiment = tuning.ring_experiment.value_or(0);
 
     const bool gated = experts.activation.gated();
     RingPhase& gate_up = plan.phases[kGateUpPhase] = phase_of(gated ? experts.gate : experts.up, experts.up);
     gate_up.gated = gated;
-    share_out(gate_up, tuning.ring_up_tiles, tuning.ring_up_band);
+    share_out(gate_up, tuning.ring_up_tiles);
+    add_head(plan, gate_up.halves[0]);
     RingPhase& down = plan.phases[kDownPhase] = phase_of(experts.down, experts.down);
     down.owned = own_rows(down);
-    if (!down.owned) share_out(down, tuning.ring_down_tiles, tuning.ring_down_band);
+    if (!down.owned) share_out(down, tuning.ring_down_tiles);
 
     const int slot_bytes = down.owned ? own_output_bytes(down) : 0;
     const int room =

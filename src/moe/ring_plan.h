@@ -25,15 +25,23 @@ constexpr int kWidestRingLayer = 16384;  // bounds the workspace
 constexpr int kGroupClasses = 6;         // groups of up to 1, 2, 4 ... 32 pairs
 
 // Shared memory starts with the queue of stages and the teams' sums. SharedLayout counts from the table.
-constexpr int kTeamSumsOffset = 2048;
+constexpr int kTeamSumsOffset = 4096;
 constexpr int kTeamSumsBytes = 4096;
 constexpr int kTableOffset = kTeamSumsOffset + kTeams * kTeamSumsBytes;
 
 WD_HOST_DEVICE constexpr int unit_bytes(int bits) { return bits == 12 ? 384 : 256; }
 WD_HOST_DEVICE constexpr int unit_columns(int bits) { return unit_bytes(bits) * 8 / bits; }
 
-// What a stage brings for each row besides its weights. The last three come only with a band's last stage.
-enum RowNote { kScalesNote, kZeroPointsNote, kBiasNote, kGlobalScaleNote, kExceptionsNote, kRowNotes };
+// What a stage brings for each row besides its weights. The last two come only with a band's last stage. No format has
+// both zero points and exceptions.
+enum RowNote {
+  kScalesNote,
+  kZeroPointsNote,
+  kExceptionsNote = kZeroPointsNote,
+  kBiasNote,
+  kGlobalScaleNote,
+  kRowNotes
+};
 constexpr int kNoteTableBytes = 128;  // where each of a strip's rows has one kind of note
 
 // Byte offsets in a stage, which starts with its strips' weights.
@@ -41,8 +49,7 @@ struct StageLayout {
   int note_tables;
   int inputs;
   int notes;
-  int zero_points;  // in a row's notes, which start with its scales
-  int extras;
+  int second_note;  // in a row's notes, which start with its scales and end with its extras
   int notes_pitch;
   int bytes;
 };
@@ -54,7 +61,7 @@ WD_HOST_DEVICE constexpr int input_pitch(int bits, int units) { return units * u
 struct RingPhase {
   Matrix halves[2];
   bool gated;
-  bool has_extras;  // a bias, a global scale, exceptions or a weight on the input
+  bool has_extras;  // a bias, a global scale or a weight on the input
   bool owned;       // block b has band b of every group; otherwise the blocks have equal runs of strips
   int tiles;        // of 16 rows in a strip: 1 or 2
   int strip_rows;   // of each matrix
@@ -62,11 +69,12 @@ struct RingPhase {
   int band_strips;
   int steps;
   int units;
-  int boxes;
   int scale_bytes;  // 0 for none
   int zero_point_bytes;
+  int exception_bytes;                         // of a row's notes
   int note_table_bytes;                        // of a strip
-  uint8_t stage_units[kTeams][kGroupClasses];  // by the band's strips and the group's size
+  uint8_t most_strips[kGroupClasses];          // of a stage, by the group's size
+  uint8_t stage_units[kTeams][kGroupClasses];  // by the stage's strips and the group's size
 
   [[nodiscard]] WD_HOST_DEVICE int box_rows() const { return kTileRows * tiles; }
 
@@ -78,9 +86,9 @@ struct RingPhase {
     layout.note_tables = band * box_rows() * width * unit_bytes(bits);
     layout.inputs = layout.note_tables + band * note_table_bytes;
     layout.notes = layout.inputs + pairs * input_pitch(bits, width);
-    layout.zero_points = vectors_for(scale_bytes);
-    layout.extras = layout.zero_points + vectors_for(zero_point_bytes);
-    layout.notes_pitch = layout.extras + (last && has_extras ? 16 * (kRowNotes - kBiasNote) : 0);
+    layout.second_note = vectors_for(scale_bytes);
+    layout.notes_pitch = layout.second_note + vectors_for(zero_point_bytes) + exception_bytes;
+    if (last && has_extras) layout.notes_pitch += 32;
     if (layout.notes_pitch > 32) layout.notes_pitch |= 16;  // an odd number of vectors spreads rows over the banks
     layout.bytes = (layout.notes + band * box_rows() * layout.notes_pitch + kStageAlignment - 1) & -kStageAlignment;
     return layout;
@@ -99,7 +107,9 @@ struct RingPlan {
   FastDivisor blocks;
   SharedLayout shared;  // the slots are a block's own outputs for each pair
   int ring_bytes;
-  int prefetch_bytes;  // of its down weights, which a block of kGateUp asks L2 for
+  int head_bytes;  // of gate/up weights, which each block asks L2 for before it has the table
+  int head_pairs_log2;
+  int head_spacing;
   int experiment;
   RingPhase phases[2];
 

@@ -29,11 +29,10 @@ constexpr std::array kKnobs{
     Knob{"ring_size", &Tuning::ring_size, 1, 256},
     Knob{"ring_group_pairs", &Tuning::ring_group_pairs, 1, kMaxGroupPairs},
     Knob{"ring_up_tiles", &Tuning::ring_up_tiles, 1, 2},
-    Knob{"ring_up_band", &Tuning::ring_up_band, 1, kTeams},
+    Knob{"ring_inputs", &Tuning::ring_inputs, 1, 200},
     Knob{"ring_down_tiles", &Tuning::ring_down_tiles, 1, 2},
-    Knob{"ring_down_band", &Tuning::ring_down_band, 1, kTeams},
     Knob{"ring_owned", &Tuning::ring_owned, 0, 1},
-    Knob{"ring_prefetch", &Tuning::ring_prefetch, 0, 256},
+    Knob{"ring_head", &Tuning::ring_head, 0, 256},
     Knob{"ring_experiment", &Tuning::ring_experiment, 0, 1048576, true},
 };
 

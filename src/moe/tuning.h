@@ -25,11 +25,10 @@ struct Tuning {
   std::optional<int> ring_size;
   std::optional<int> ring_group_pairs;
   std::optional<int> ring_up_tiles;
-  std::optional<int> ring_up_band;
+  std::optional<int> ring_inputs;
   std::optional<int> ring_down_tiles;
-  std::optional<int> ring_down_band;
   std::optional<int> ring_owned;
-  std::optional<int> ring_prefetch;
+  std::optional<int> ring_head;
   std::optional<int> ring_experiment;
 };
 

@@ -6,40 +6,10 @@
 #include <random>
 
 #include "base/error.h"
-#include "format/formats.h"
-#include "moe/block.h"
+#include "moe/random_step.h"
 
 namespace wd {
 namespace {
-
-constexpr GpuFacts kH100{132, 227 << 10};
-constexpr GpuFacts kA100{108, 163 << 10};
-constexpr GpuFacts kL4{58, 99 << 10};
-
-Matrix packed(int rows, int columns, int bits) {
-  Matrix matrix{};
-  matrix.rows = rows;
-  matrix.columns = columns;
-  matrix.weights.row_stride = int64_t{columns} * bits / 8;
-  matrix.weights.expert_stride = rows * matrix.weights.row_stride;
-  return matrix;
-}
-
-ExpertsStep random_step(std::mt19937& random) {
-  const auto from_1_to = [&](int most) { return static_cast<int>(random() % most) + 1; };
-  const FormatInfo& format = all_formats()[random() % WD_FORMAT_BF16_PACKED];  // which the tile kernels do not read
-  ExpertsStep step{};
-  Experts& experts = step.experts;
-  experts.count = from_1_to(WD_MAX_EXPERTS);
-  experts.hidden = 8 * from_1_to(1 << from_1_to(11));
-  experts.intermediate = 8 * from_1_to(1 << from_1_to(11));
-  experts.format = format.id;
-  experts.gate = experts.up = packed(experts.intermediate, experts.hidden, format.bits);
-  experts.down = packed(experts.hidden, experts.intermediate, format.bits);
-  step.top_k = from_1_to(WD_MAX_TOP_K);
-  step.tokens = std::min(kMaxChunkTokens, kMaxChunkPairs / step.top_k);
-  return step;
-}
 
 TEST(TilePlan, EveryStepFitsEveryCardAndIsCovered) {
   std::mt19937 random(1);

@@ -37,7 +37,7 @@ constexpr Variant kVariants[] = {
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
      .tuning =
-         "ring_stage=1,ring_size=1,ring_up_band=3,ring_down_band=2,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
+         "ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
 };
 
 }  // namespace

@@ -1,0 +1,48 @@
+// Steps for the planners, which read sizes and strides but no data.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <random>
+
+#include "format/formats.h"
+#include "moe/block.h"
+#include "moe/shared_layout.h"
+
+namespace wd {
+
+constexpr GpuFacts kH100{132, 227 << 10};
+constexpr GpuFacts kA100{108, 163 << 10};
+constexpr GpuFacts kL4{58, 99 << 10};
+
+inline Matrix dense_matrix(int rows, int columns, const FormatInfo& format) {
+  Matrix matrix{};
+  matrix.rows = rows;
+  matrix.columns = columns;
+  matrix.weights.row_stride = int64_t{columns} * format.bits / 8;
+  matrix.weights.expert_stride = rows * matrix.weights.row_stride;
+  // The finest and widest scales that the format allows.
+  matrix.scale_dtype = format.scale_dtype == WD_DTYPE_DEFAULT ? WD_F32 : format.scale_dtype;
+  matrix.block_columns_log2 = std::countr_zero<uint32_t>(std::max(format.span, 1));
+  return matrix;
+}
+
+// A full chunk of tokens, with widths that are multiples of `multiple`, up to 16,384.
+inline ExpertsStep random_step(std::mt19937& random, int multiple = 8) {
+  const auto from_1_to = [&](int most) { return static_cast<int>(random() % most) + 1; };
+  const auto width = [&] { return round_up(8 * from_1_to(1 << from_1_to(11)), multiple); };
+  const FormatInfo& format = all_formats()[random() % all_formats().size()];
+  ExpertsStep step{};
+  Experts& experts = step.experts;
+  experts.count = from_1_to(WD_MAX_EXPERTS);
+  experts.hidden = width();
+  experts.intermediate = width();
+  experts.format = format.id;
+  experts.gate = experts.up = dense_matrix(experts.intermediate, experts.hidden, format);
+  experts.down = dense_matrix(experts.hidden, experts.intermediate, format);
+  step.top_k = from_1_to(WD_MAX_TOP_K);
+  step.tokens = std::min(kMaxChunkTokens, kMaxChunkPairs / step.top_k);
+  return step;
+}
+
+}  // namespace wd

@@ -1,0 +1,68 @@
+#include "moe/ring_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "moe/random_step.h"
+
+namespace wd {
+namespace {
+
+Tuning random_ring_tuning(std::mt19937& random) {
+  Tuning tuning;
+  for (const Knob& knob : tuning_knobs()) {
+    if (knob.name.starts_with("ring_") && !knob.changes_bits && random() % 2 == 0) {
+      tuning.*knob.field = knob.lowest + static_cast<int>(random() % (knob.highest - knob.lowest + 1));
+    }
+  }
+  return tuning;
+}
+
+void expect_every_stage_fits(const RingPlan& plan, const RingPhase& phase, int bits) {
+  for (int size = 0; size <= plan.group_log2; ++size) {
+    ASSERT_GE(phase.most_strips[size], 1);
+    for (int strips = 1; strips <= phase.most_strips[size]; ++strips) {
+      const int units = phase.stage_units[strips - 1][size];
+      ASSERT_GE(units, 1);
+      ASSERT_LE(phase.lay_out(bits, strips, units, 1 << size, true).bytes, plan.ring_bytes);
+    }
+  }
+}
+
+TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
+  std::mt19937 random(1);
+  const std::array<uint8_t, 1> bias{};
+  for (int i = 0; i < 3000; ++i) {
+    ExpertsStep step = random_step(random, kRingStepColumns);
+    if (i % 2 == 0) step.tokens = 1 + static_cast<int>(random() % step.tokens);
+    if (i % 3 == 0) step.experts.up.bias.data = step.experts.down.bias.data = bias.data();
+    const GpuFacts gpu{i % 5 == 0 ? 16 : kH100.multiprocessors, kH100.shared_bytes_per_block};
+    const RingPlan plan = plan_ring(step, gpu, random_ring_tuning(random)).value_or(RingPlan{});
+    ASSERT_GT(plan.ring_bytes, 0);
+    ASSERT_LE(kTableOffset + plan.shared.bytes, gpu.shared_bytes_per_block);
+    for (const RingPhase& phase : plan.phases) {
+      ASSERT_GE(phase.strips * phase.strip_rows, phase.halves[0].rows);
+      ASSERT_TRUE(phase.tiles == 2 || plan.group_log2 <= 3);
+      ASSERT_TRUE(!phase.owned || phase.band_strips * gpu.multiprocessors >= phase.strips);
+      expect_every_stage_fits(plan, phase, format_info(step.experts.format).bits);
+    }
+  }
+}
+
+TEST(RingPlan, OtherLayersAndSmallCardsAreLeftToTheTileKernels) {
+  std::mt19937 random(2);
+  const ExpertsStep step = random_step(random, kRingStepColumns);
+  EXPECT_TRUE(plan_ring(step, kH100, {}));
+  EXPECT_FALSE(plan_ring(step, kL4, {}));
+  EXPECT_FALSE(plan_ring(step, kH100, parse_tuning("ring=0")));
+  ExpertsStep ragged = step;
+  ragged.experts.down.columns += 8;
+  EXPECT_FALSE(plan_ring(ragged, kH100, {}));
+  ExpertsStep unaligned = step;
+  unaligned.experts.up.weights.row_stride += 4;
+  EXPECT_FALSE(plan_ring(unaligned, kH100, {}));
+}
+
+}  // namespace
+}  // namespace wd
