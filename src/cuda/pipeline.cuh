@@ -5,6 +5,7 @@
 #include "cuda/epilogue.cuh"
 #include "cuda/expert_table.cuh"
 #include "cuda/stage.cuh"
+#include "cuda/tile_exceptions.cuh"
 
 namespace wd::cuda {
 
@@ -39,6 +40,7 @@ class Pipeline {
         plan_(plan),
         table_(table),
         source_(schedule.low(), schedule.high()),
+        exceptions_(schedule.low(), schedule.high()),
         rings_(__cvta_generic_to_shared(shared) + plan.shared.rings),
         buffer_(schedule.warp * kRingStages * kStageBytes),
         reading_place_(kept(reading_place<Codec>())) {}
@@ -55,7 +57,7 @@ class Pipeline {
   __device__ __forceinline__ void start() {
     load_inputs(0);
     advance();
-    copy_next(buffer_ ^ kStageBytes);
+    copy_next(other_buffer());
   }
 
   __device__ const Run& current() const { return current_; }
@@ -71,6 +73,11 @@ class Pipeline {
  private:
   using Shape = StageShape<Codec>;
   static constexpr int kStageBytes = 2 * Shape::kHalfBytes;
+
+  __device__ uint32_t other_buffer() const {
+    constexpr bool kPowerOfTwo = (kStageBytes & (kStageBytes - 1)) == 0;
+    return kPowerOfTwo ? buffer_ ^ kStageBytes : (2 * kRingStages * schedule_.warp + 1) * kStageBytes - buffer_;
+  }
 
   // Where widening is most of the work, it is done once for 16 pairs.
   __device__ bool doubles_up(int first) const {
@@ -89,12 +96,14 @@ class Pipeline {
       load_two_pairs(first, current_.column + Shape::kColumns / 2);
       multiply_steps<Codec, Shape::kSteps / 2>(sums, place, scales, inputs_);
     }
+    if constexpr (QuadPairs == 1) exceptions_.add_to(sums[0], inputs_, current_.column);
 #pragma unroll
     for (int i = 0; i < QuadPairs; ++i) deposit(sums[i], first + i * kMmaPairs);
     return QuadPairs * kMmaPairs;
   }
 
   __device__ __forceinline__ void step() {
+    if (current_.fresh()) exceptions_.receive();
     wait_for_copies<kRingStages - 1>();
     __syncwarp();
     const StageScales<Codec> scales(stored_, scale_dtype_of<Codec>(schedule_.low()));
@@ -111,7 +120,7 @@ class Pipeline {
     load_scales();
     advance();
     copy_next(buffer_);
-    buffer_ ^= kStageBytes;
+    buffer_ = other_buffer();
   }
 
   __device__ __forceinline__ void begin(int position) {
@@ -130,6 +139,7 @@ class Pipeline {
     if (next_.exists()) {
       // Wide blocks share a line among many stages, and prefetches of one line queue up.
       if (Shape::kSpan < 128 || next_.fresh()) source_.prefetch_scales(next_.column);
+      if (Codec::kExceptions && next_.fresh()) exceptions_.prefetch(schedule_.tile_of(next_));
       source_.copy(rings_ + buffer, next_.column, plan_.wide);
     }
     commit_copies();
@@ -137,7 +147,9 @@ class Pipeline {
 
   // The source must still be aimed at the current run.
   __device__ __forceinline__ void load_scales() {
-    if (current_.exists()) source_.load_scales(stored_, current_.column);
+    if (!current_.exists()) return;
+    source_.load_scales(stored_, current_.column);
+    if (Codec::kExceptions && current_.fresh()) exceptions_.request(schedule_.tile_of(current_));
   }
 
   __device__ const uint16_t* input_row(int index) const {
@@ -178,6 +190,7 @@ class Pipeline {
   const StreamPlan& plan_;
   const ExpertTable& table_;
   StageSource<Codec, Schedule::kOneMatrix> source_;
+  TileExceptions<Codec> exceptions_;
   uint32_t rings_;
   uint32_t buffer_;  // from the start of the rings
   uint32_t reading_place_;

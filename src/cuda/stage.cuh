@@ -98,25 +98,28 @@ template <class Codec>
 __device__ __forceinline__ uint32_t reading_place() {
   using Shape = StageShape<Codec>;
   const int lane = lane_index();
-  if (Shape::kBits != 4) return Shape::place(lane / 4, lane % 4 * Shape::kBits);
-  return Shape::place(lane % 16, lane / 16 * Shape::kStepBytes);
+  if (Shape::kPieceBytes != 16) return Shape::place(lane / 4, lane % 4 * Shape::kBits);
+  return Shape::place(lane % 16, lane / 16 * Shape::kPieceBytes);
 }
 
 // The lane's octets of two steps, by step and half.
 template <class Codec, int Words>
 __device__ __forceinline__ void load_two_steps(uint32_t (&words)[2][2][Words], uint32_t first, int first_step) {
   using Shape = StageShape<Codec>;
-  const auto at_step = [&](int step) {
-    return (first ^ step * Shape::kStepBytes % 128) + step * Shape::kStepBytes / 128 * 128;
+  const auto at_piece = [&](int piece) {
+    return (first ^ piece * Shape::kPieceBytes % 128) + piece * Shape::kPieceBytes / 128 * 128;
   };
-  if constexpr (Words == 1) {
-    uint32_t loaded[4];
-    load_matrices(loaded, at_step(first_step));
-    for (int i = 0; i < 4; ++i) words[i / 2][i % 2][0] = loaded[i];
+  if constexpr (Words % 2 == 1) {
+#pragma unroll
+    for (int piece = 0; piece < 2 * Words; piece += 2) {
+      uint32_t loaded[4];
+      load_matrices(loaded, at_piece(first_step * Words + piece));
+      for (int i = 0; i < 4; ++i) words[(piece + i / 2) / Words][i % 2][(piece + i / 2) % Words] = loaded[i];
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      load_shared(words[i / 2][i % 2], at_step(first_step + i / 2) + i % 2 * Shape::kHalfBytes);
+      load_shared(words[i / 2][i % 2], at_piece(first_step + i / 2) + i % 2 * Shape::kHalfBytes);
   }
 }
 

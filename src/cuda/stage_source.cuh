@@ -26,8 +26,9 @@ struct StageShape {
   static constexpr bool kScalesOperand = kSpan < kStepColumns;  // too fine for the sums
   static constexpr bool kScalesSums = Codec::kScaled && !kScalesOperand;
 
-  // Rows are stored with their steps shuffled, so that a step of neighbouring rows falls in different banks.
-  static __device__ uint32_t place(int row, int byte) { return row * kRowBytes + (byte ^ (row * kStepBytes % 128)); }
+  // Rows are stored with their pieces shuffled, so that what neighbouring rows read at once falls in different banks.
+  static constexpr int kPieceBytes = kBits == 12 ? 16 : kStepBytes;
+  static __device__ uint32_t place(int row, int byte) { return row * kRowBytes + (byte ^ (row * kPieceBytes % 128)); }
 };
 
 // A stage's scales as they were loaded, for the lane's row in each half of the tile.
@@ -72,25 +73,27 @@ class StageSource {
 
   // Each copy covers 128 bytes of 4 rows. What lies outside the matrix becomes zeros.
   __device__ __forceinline__ void copy(uint32_t stage, int column, bool wide) const {
-    const int mine = column + copy_byte() * 8 / Shape::kBits;
+    // Places in a row are counted in columns, but in bytes for packed BF16, whose vectors hold parts of 32 columns.
+    constexpr int kPlaceBits = Shape::kBits == 12 ? 8 : Shape::kBits;
+    const int mine = places_in(column) + copy_byte() * 8 / kPlaceBits;
     // Stages are aligned, so this is a sum. Written as one, ptxas 13.0 may fold a uniform register into a copy that
     // also has a cache policy, and that instruction is illegal. `make check-sass` looks for it.
-    const uint32_t first = stage ^ place_;
+    const uint32_t first = Shape::kBits == 12 ? (stage + place_ / 128 * 128) ^ place_ % 128 : stage ^ place_;
     const auto each_vector = [&](const auto& copy_vector) {
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 4) {
         const int half = OneMatrix ? 0 : row / 8;
-        const uint8_t* from = offset_by(weights_[half], mine >> 3, Shape::kBits);
+        const uint8_t* from = offset_by(weights_[half], mine >> 3, kPlaceBits);
         if (row != 8 * half)
           from = offset_by(from, static_cast<int>(matrices_[half]->weights.row_stride), row - 8 * half);
-        const uint32_t to = (first ^ row * Shape::kStepBytes % 128) + row * Shape::kRowBytes;
+        const uint32_t to = (first ^ row * Shape::kPieceBytes % 128) + row * Shape::kRowBytes;
 #pragma unroll
         for (int across = 0; across < Shape::kRowBytes; across += 128) {
-          copy_vector(to + across, from + across, copy_row() < rows_ - row, mine + across * 8 / Shape::kBits);
+          copy_vector(to + across, from + across, copy_row() < rows_ - row, mine + across * 8 / kPlaceBits);
         }
       }
     };
-    const uint32_t columns = matrices_[0]->columns;
+    const uint32_t columns = places_in(matrices_[0]->columns);
     if (wide) {
       const uint64_t policy = evict_first_policy();
       each_vector([&](uint32_t to, const uint8_t* from, bool row_inside, uint32_t at) {
@@ -101,7 +104,7 @@ class StageSource {
 #pragma unroll 1
     for (int byte = 0; byte < 16; byte += 4) {
       each_vector([&](uint32_t to, const uint8_t* from, bool row_inside, uint32_t at) {
-        copy_4_async(to + byte, from + byte, row_inside && at + byte * 8 / Shape::kBits < columns);
+        copy_4_async(to + byte, from + byte, row_inside && at + byte * 8 / kPlaceBits < columns);
       });
     }
   }
@@ -145,6 +148,7 @@ class StageSource {
            matrix.block_columns_log2;
   }
 
+  static __device__ int places_in(int columns) { return Shape::kBits == 12 ? columns + (columns >> 1) : columns; }
   static __device__ int copy_row() { return lane_index() / 8; }
   static __device__ int copy_byte() { return lane_index() % 8 * 16; }
 

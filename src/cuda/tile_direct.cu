@@ -8,6 +8,7 @@
 #include "cuda/epilogue.cuh"
 #include "cuda/launcher.h"
 #include "cuda/stage.cuh"
+#include "cuda/tile_exceptions.cuh"
 #include "format/formats.h"
 
 namespace wd::cuda {
@@ -19,8 +20,12 @@ template <class Codec>
 class WarpStages {
  public:
   // `index` counts the block's stages, and `stage` those of the tile.
-  __device__ WarpStages(const DirectPlan& plan, uint8_t* shared, int index, int stage)
+  __device__ WarpStages(const DirectPlan& plan, const Matrix& low, const Matrix& high, uint8_t* shared, int index,
+                        int stage)
       : plan_(plan),
+        low_(low),
+        high_(high),
+        exceptions_(low, high),
         buffers_(__cvta_generic_to_shared(shared) + plan.buffers + index * kStageBytes),
         slots_(reinterpret_cast<Slot*>(shared + DirectPlan::kSlots) + index),
         column_(plan.grid.column_of(stage)),
@@ -34,8 +39,9 @@ class WarpStages {
   }
 
   template <bool OneMatrix>
-  __device__ __forceinline__ void request(const Matrix& low, const Matrix& high, const Tile& tile) {
-    StageSource<Codec, OneMatrix> source(low, high);
+  __device__ __forceinline__ void request(const Tile& tile) {
+    exceptions_.request(tile);
+    StageSource<Codec, OneMatrix> source(low_, high_);
     source.aim(tile);
     source.copy(buffers_, column_, plan_.grid.wide);
     commit_copies();
@@ -47,6 +53,7 @@ class WarpStages {
 
   template <class Callback>
   __device__ __forceinline__ void multiply(wd_dtype scale_dtype, const Callback& on_first_arrival) {
+    exceptions_.receive();
 #pragma unroll 1
     for (int stage = 0; stage < count_; ++stage) {
       wait_for_copies<1>();
@@ -56,6 +63,7 @@ class WarpStages {
       float sums[1][4] = {};
       multiply_steps<Codec, 0>(sums, buffers_ + stage * kStageBytes + reading_place<Codec>(), {stored_[0], scale_dtype},
                                inputs_);
+      exceptions_.add_to(sums[0], inputs_, column_ + stage * Shape::kColumns);
       if (lane_index() % 4 == 0)
         slots_[stage][lane_index() / 4] = stage == 0 ? float2{sums[0][0], sums[0][2]} : float2{sums[0][1], sums[0][3]};
       stored_[0] = stored_[1];
@@ -68,6 +76,9 @@ class WarpStages {
   static_assert(kDirectStages == 2);
 
   const DirectPlan& plan_;
+  const Matrix& low_;
+  const Matrix& high_;
+  TileExceptions<Codec> exceptions_;
   uint32_t buffers_;
   Slot* slots_;
   int column_;
@@ -84,7 +95,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
   const int pair = blockIdx.x;
   const int token = plan.grid.top_k.divide(pair);
   const int stage = threadIdx.x / kWarpSize * kDirectStages;
-  WarpStages<Codec> stages(plan, shared, stage, stage);
+  WarpStages<Codec> stages(plan, experts.gate, experts.up, shared, stage, stage);
   wait_for_earlier_kernels();
   release_next_kernel();
   const int expert = step.expert_of(token, plan.grid.top_k.remainder(pair));
@@ -92,7 +103,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
 
   const Tile tile = gate_up_tile(experts, expert, blockIdx.y * plan.tile_rows);
   stages.load_inputs(step.x.row<uint16_t>(token), experts.hidden);
-  stages.template request<false>(experts.gate, experts.up, tile);
+  stages.template request<false>(tile);
   if (!plan.grid.plain && stage == 0) {
     prefetch_extras(experts.gate, expert, tile.first_rows[0]);
     prefetch_extras(experts.up, expert, tile.first_rows[0]);
@@ -119,10 +130,10 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
   const int rows = min(kTileRows, down.rows - row);
   const int slot = plan.grid.top_k.remainder(warp_index());
   const int stage = plan.grid.top_k.divide(warp_index()) * kDirectStages;
-  WarpStages<Codec> stages(plan, shared, slot * plan.grid.stages + stage, stage);
+  WarpStages<Codec> stages(plan, down, down, shared, slot * plan.grid.stages + stage, stage);
 
   const int expert = step.expert_of(token, slot);
-  if (expert >= 0) stages.template request<true>(down, down, {expert, {row, row + 8}, rows});
+  if (expert >= 0) stages.template request<true>({expert, {row, row + 8}, rows});
   if (expert >= 0 && !plan.grid.plain && stage == 0) prefetch_extras(down, expert, row);
   if (stage == 0 && lane_index() == 0) experts[slot] = expert, weights[slot] = step.output_weight(token, slot);
   wait_for_earlier_kernels();
@@ -141,14 +152,14 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
 }  // namespace
 
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
-  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(direct_gate_up<Codec>, {dim3(step.pairs(), plan.tiles), plan.warps, plan.shared_bytes, true}, step,
                     plan);
   });
 }
 
 void launch_down(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan) {
-  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(direct_down<Codec>, {dim3(step.tokens, plan.tiles), plan.warps, plan.shared_bytes, true}, step,
                     plan);
   });

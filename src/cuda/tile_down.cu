@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
 }  // namespace
 
 void launch_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan) {
-  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(tile_down<Codec>, {dim3(plan.stream.blocks), plan.stream.warps, plan.stream.shared.bytes}, step,
                     plan);
   });

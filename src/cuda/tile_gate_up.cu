@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
 }  // namespace
 
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan) {
-  with_checkpoint_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_codec(step.experts.format, [&]<class Codec>(Codec) {
     launcher.launch(tile_gate_up<Codec>, {dim3(plan.stream.blocks), plan.stream.warps, plan.stream.shared.bytes}, step,
                     plan);
   });

@@ -29,6 +29,12 @@ struct alignas(8) ExceptionRecord {
   static WD_HOST_DEVICE ExceptionRecord of_list(uint32_t start, uint32_t count) { return {count << 16, start}; }
   [[nodiscard]] WD_HOST_DEVICE bool empty() const { return first == 0; }
   [[nodiscard]] WD_HOST_DEVICE uint32_t listed() const { return (first & 0xffffU) == 0 ? first >> 16 : 0; }
+
+  // Those of them that lie in a list of this size: all, unless the record is damaged.
+  [[nodiscard]] WD_HOST_DEVICE uint32_t listed_within(uint32_t list_size) const {
+    const uint32_t room = second < list_size ? list_size - second : 0;
+    return listed() < room ? listed() : room;
+  }
 };
 
 struct Exceptions {
@@ -54,8 +60,7 @@ struct Exceptions {
       visit_entry(record.second);
       return;
     }
-    const uint32_t room = record.second < list_size ? list_size - record.second : 0;
-    const uint32_t count = record.listed() < room ? record.listed() : room;
+    const uint32_t count = record.listed_within(list_size);
     for (uint32_t i = 0; i < count; ++i) visit_entry(list[record.second + i]);
   }
 

@@ -235,16 +235,16 @@ Tokens clone(const Tokens& tokens) {
   return pick(tokens, all);
 }
 
-Layer whole_block(const ExpertsSpec& wanted, wd_format shared_format) {
-  ExpertsSpec routed = wanted;
-  routed.hidden = width_for(shared_format, width_for(routed.format, routed.hidden));
-  Layer layer(routed);
-  layer.add_router({.experts = routed.experts, .hidden = routed.hidden, .renormalize = true});
+Layer whole_block(const ExpertsSpec& routed, wd_format shared_format) {
+  ExpertsSpec spec = routed;
+  spec.hidden = width_for(shared_format, width_for(spec.format, spec.hidden));
+  Layer layer(spec);
+  layer.add_router({.experts = spec.experts, .hidden = spec.hidden, .renormalize = true});
   layer.add_shared(random_experts({.format = shared_format,
                                    .experts = 1,
-                                   .hidden = routed.hidden,
+                                   .hidden = spec.hidden,
                                    .intermediate = 72,
-                                   .limit = routed.limit,
+                                   .limit = spec.limit,
                                    .seed = 2}));
   layer.add_shared_gate(WD_BF16);
   return layer;

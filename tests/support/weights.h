@@ -94,7 +94,7 @@ constexpr Projection TestExperts::* kProjections[] = {&TestExperts::gate, &TestE
 int width_for(wd_format format, int width);
 
 // Every byte is poison. H and I go through width_for(), so that a test of tails serves every format.
-TestExperts allocate_experts(const ExpertsSpec& spec);
+TestExperts allocate_experts(const ExpertsSpec& wanted);
 
 // Scaled so that inputs of unit size give gate and up results of unit size. Every scale differs.
 TestExperts random_experts(const ExpertsSpec& spec);
