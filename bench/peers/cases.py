@@ -18,8 +18,8 @@ class Case:
         return SHAPES[self.model]
 
 
-# Past 64 tokens, to show where an expert-centric kernel wins.
-_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+# From 65 tokens the library takes a second launch, and reads experts again.
+_TOKENS = (1, 2, 4, 8, 16, 32, 64, 65, 128)
 
 PUBLISHED = (
     Case("qwen3-30b", "fp8", _TOKENS),

@@ -11,6 +11,7 @@ _WIDTH, _HEIGHT, _COLUMNS, _LEGEND_HEIGHT = 300, 250, 3, 30
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, _WIDTH - 14, 24, _HEIGHT - 40
 # For colour blindness: Okabe and Ito's, with Paul Tol's wine in place of their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#000000")
+_LABEL_WIDTH = 16
 _FLOOR_STYLE = 'stroke="#555" stroke-dasharray="4 3"'
 # They would hide the lines that they lie next to, or stretch the axis.
 _ONLY_IN_TABLES = ("warpdecode-overlap", "vllm-gemms-alone", "batched_mm")
@@ -45,6 +46,15 @@ def _polyline(points: Points, style: str) -> str:
     return f'<polyline points="{" ".join(f"{x},{y}" for x, y in [points[0], *points])}" fill="none" {style}/>'
 
 
+def _spaced(values: list[int], axis: LogAxis) -> list[int]:
+    """Those whose labels have room."""
+    kept = values[:1]
+    for value in values:
+        if axis(value) - axis(kept[-1]) >= _LABEL_WIDTH:
+            kept.append(value)
+    return kept
+
+
 def _panel(title: str, rows: list[Row], styles: dict[str, str]) -> list[str]:
     floor = {row["tokens"]: row["floor_microseconds"] for row in rows}
     times = [*floor.values(), *(row["microseconds"] for row in rows)]
@@ -55,7 +65,7 @@ def _panel(title: str, rows: list[Row], styles: dict[str, str]) -> list[str]:
     for tick in y.ticks():
         parts.append(_polyline([(_LEFT, y(tick)), (_RIGHT, y(tick))], 'stroke="#ddd"'))
         parts.append(_text(_LEFT - 5, y(tick) + 4, f"{tick:g}", "end"))
-    parts += [_text(x(tokens), _BOTTOM + 15, str(tokens)) for tokens in floor]
+    parts += [_text(x(tokens), _BOTTOM + 15, str(tokens)) for tokens in _spaced(sorted(floor), x)]
     parts.append(_polyline(sorted((x(tokens), y(time)) for tokens, time in floor.items()), _FLOOR_STYLE))
     for name, own in grouped(rows, series_of).items():
         parts.append(_polyline(sorted((x(row["tokens"]), y(row["microseconds"])) for row in own), styles[name]))
