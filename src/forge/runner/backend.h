@@ -27,7 +27,7 @@ class Backend {
   // Waits until the device is idle. Returns whether a kernel has run since the last stop() or settle().
   virtual bool settle() = 0;
   // The time covers every stream, and the GPU's L2 starts cold.
-  virtual void start() = 0;
+  virtual void start(double lead_seconds) = 0;
   virtual Timing stop() = 0;
 };
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,11 +63,13 @@ def as_outputs(returned: Any, names: Sequence[str]) -> list[Any]:
 class Runner:
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
+        self.host_seconds: dict[Callable[..., Any], float] = {}  # that each function last took to return
         self.library = library = ctypes.CDLL(str(Path(__file__).with_name("libwarpforge_runner.so")))
         library.wf_error.restype = ctypes.c_char_p
         library.wf_create_arena.argtypes = (ctypes.c_size_t, ctypes.POINTER(ctypes.c_int))
         library.wf_create_arena.restype = ctypes.c_void_p
         library.wf_evict.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+        library.wf_time.argtypes = (TimedFunction, ctypes.c_double)
         library.wf_time.restype = ctypes.c_double
         self.check(library.wf_open(device == "cuda") == 0)
         if device == "cuda":
@@ -98,17 +101,19 @@ class Runner:
         storage = tensor.untyped_storage()
         self.library.wf_evict(storage.data_ptr(), storage.nbytes())
 
-    def time(self, function: Callable[[], Any]) -> tuple[Any, float]:
+    def time(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, float]:
         """The function's result and seconds, by the timer that times candidates."""
         results: list[Any] = []
 
         def timed(_: object) -> None:
+            start = time.perf_counter()
             try:
-                results.append(function())
+                results.append(function(*arguments))
             except Exception as error:  # ctypes would swallow it
                 results.append(error)
+            self.host_seconds[function] = time.perf_counter() - start
 
-        seconds = self.library.wf_time(TimedFunction(timed))
+        seconds = self.library.wf_time(TimedFunction(timed), self.host_seconds.get(function, 0.0))
         result = results.pop() if results else None
         if isinstance(result, Exception):
             raise result

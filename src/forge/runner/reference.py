@@ -133,7 +133,7 @@ class Workload:
         for value in arguments:
             if isinstance(value, torch.Tensor):
                 self.runner.evict(value)
-        return self.runner.time(lambda: function(*arguments))
+        return self.runner.time(function, arguments)
 
     def draw(self, request: Json) -> Answer:
         self.wanted = []

@@ -1,5 +1,6 @@
 #include "forge/runner/runner.h"
 
+#include <algorithm>
 #include <random>
 #include <stdexcept>
 #include <vector>
@@ -11,6 +12,10 @@
 
 namespace wd::forge {
 namespace {
+
+// How long a GPU is kept busy while the host queues a call.
+constexpr double kLeadSeconds = 1e-3;
+constexpr double kLongestLeadSeconds = 5e-3;
 
 struct State {
   std::unique_ptr<Backend> backend;
@@ -82,7 +87,7 @@ class Server {
   void go() {
     std::vector<const void*> results = outputs();
     fingerprint_seed_ = request_.ticket;
-    backend_.start();
+    backend_.start(kLeadSeconds);
     run_(results.data());
     const Timing timing = backend_.stop();
     if (state().outcome != Outcome::kOk) return answer({request_.ticket, 0, state().outcome}, state().text);
@@ -178,10 +183,10 @@ void wf_evict(const void* data, std::size_t bytes) {
   if (!state().cuda) wd::forge::evict(data, bytes);
 }
 
-double wf_time(wf_timed_function run) {
+double wf_time(wf_timed_function run, double host_seconds) {
   return guarded(-1.0, [&] {
     state().backend->settle();
-    state().backend->start();
+    state().backend->start(std::clamp(2 * host_seconds, wd::forge::kLeadSeconds, wd::forge::kLongestLeadSeconds));
     run(nullptr);
     return state().backend->stop().seconds;
   });

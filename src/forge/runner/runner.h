@@ -27,7 +27,8 @@ void wf_report(int outcome, const char* text);
 // For the reference's process.
 void* wf_create_arena(std::size_t bytes, int* fd);
 void wf_evict(const void* data, std::size_t bytes);
-double wf_time(wf_timed_function run);
+// `host_seconds` is how long the host is expected to take over queueing it.
+double wf_time(wf_timed_function run, double host_seconds);
 int wf_clock_mhz();
 }
 #pragma GCC visibility pop

@@ -17,16 +17,17 @@ namespace {
 
 constexpr std::size_t kMostKernelNames = 32;
 
-// Keeps the stream busy for a millisecond. The driver compiles it, so it serves any card.
+// Keeps the stream busy for so many nanoseconds. The driver compiles it, so it serves any card.
 constexpr const char* kLeadKernel = "warpforge_lead";
 constexpr const char* kLeadPtx = R"(.version 7.0
 .target sm_70
 .address_size 64
-.visible .entry warpforge_lead() {
+.visible .entry warpforge_lead(.param .u64 nanoseconds) {
   .reg .u64 end, now;
   .reg .pred early;
-  mov.u64 end, %globaltimer;
-  add.u64 end, end, 1000000;
+  ld.param.u64 end, [nanoseconds];
+  mov.u64 now, %globaltimer;
+  add.u64 end, end, now;
 again:
   mov.u64 now, %globaltimer;
   setp.lt.u64 early, now, end;
@@ -131,11 +132,13 @@ class CudaBackend final : public Backend {
   // The first flush is for streams that do not wait for this one. The lead lets the host queue a whole call, or the
   // gaps between its kernels would measure how fast a thread wakes. The call then follows a flush, as in NVIDIA's
   // evaluator.
-  void start() override {
+  void start(double lead_seconds) override {
     flush();
     synchronise();
     if (recording_) {
-      WD_DRIVER(cuLaunchKernel, lead_, 1, 1, 1, 1, 1, 1, 0, nullptr, nullptr, nullptr);
+      auto nanoseconds = static_cast<std::uint64_t>(lead_seconds * 1e9);
+      std::array<void*, 1> parameters = {&nanoseconds};
+      WD_DRIVER(cuLaunchKernel, lead_, 1, 1, 1, 1, 1, 1, 0, nullptr, parameters.data(), nullptr);
       flush();
     }
     start_ = Clock::now();
