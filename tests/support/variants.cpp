@@ -36,8 +36,7 @@ constexpr Variant kVariants[] = {
     {.name = "gpu_cramped",
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
-     .tuning =
-         "ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
+     .tuning = "ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
 };
 
 }  // namespace
