@@ -19,6 +19,7 @@ bench-measure: all
 	$(call save_bench,models,$(TARGET_MODELS) --format bf16$(COMMA)fp8 --routing both)
 	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
 	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
+	$(call save_bench,routers,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --route)
 	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
 
 bench-peers: all peer-deps ## Time the library against other projects' kernels

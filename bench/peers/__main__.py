@@ -22,7 +22,7 @@ from .cases import PUBLISHED, Case
 from .contest import contest, succeeded
 from .fetch import Package
 from .precompile import compile_on_gpu, compile_triton, gpu_architecture
-from .problem import SHAPES, Layers, Workload, suits
+from .problem import SHAPES, Layers, Scope, Workload, suits
 from .registry import LIBRARY, PEERS
 from .sweep import EarlierSweeps
 from .timing import REPLAYS, settle
@@ -65,7 +65,10 @@ def _parser() -> argparse.ArgumentParser:
             flag, type=_list_of(choices), default=default, help=f"{', '.join(choices)} (default: {default})"
         )
     parser.add_argument("--tokens", type=_token_counts, default="1,2,4,8,16,32,64", help="batch sizes")
-    parser.add_argument("--from-logits", action="store_true", help="include top-k, for the kernels that can")
+    scopes = parser.add_mutually_exclusive_group()
+    for flag, scope, added in (("--from-logits", Scope.TOP_K, "top-k"), ("--block", Scope.BLOCK, "the whole router")):
+        about = f"include {added}, for the kernels that can"
+        scopes.add_argument(flag, action="store_const", dest="scope", const=scope, default=Scope.EXPERTS, help=about)
     parser.add_argument("--published", action="store_true", help="the docs' models, formats and batches instead")
     parser.add_argument(
         "--finalists",
@@ -84,7 +87,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     """Adds `cases`, and `contests`: each peer with each case that it takes."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    batches = (options.tokens, tuple(options.routing), options.from_logits)
+    batches = (options.tokens, tuple(options.routing), options.scope)
     asked = [Case(model, format, *batches) for model, format in itertools.product(options.model, options.format)]
     options.cases = PUBLISHED if options.published else asked
     options.contests = [(peer, case) for case in options.cases for peer in options.peers if PEERS[peer].takes(case)]
@@ -125,7 +128,7 @@ def _time_case(options: argparse.Namespace, case: Case, rows: list[Row]) -> None
     settle()
     peers = [LIBRARY, *(peer for peer, its_case in options.contests if its_case is case)]
     for routing, tokens in itertools.product(case.routings, case.tokens):
-        found = contest(peers, case, Workload(layers, tokens, routing, from_logits=case.from_logits), options.finalists)
+        found = contest(peers, case, Workload(layers, tokens, routing, scope=case.scope), options.finalists)
         rows += found
         times = ", ".join(f"{row['kernel']} {row['microseconds']:.1f}" for row in found if "microseconds" in row)
         print(f"{case.model} {case.format} {routing} {tokens}: {times}", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .problem import SHAPES, Shape
+from .problem import SHAPES, Scope, Shape
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Case:
     format: str
     tokens: tuple[int, ...]
     routings: tuple[str, ...] = ("uniform",)
-    from_logits: bool = False  # the kernels get the router's logits, and top-k is in their time
+    scope: Scope = Scope.EXPERTS
 
     @property
     def shape(self) -> Shape:
@@ -23,8 +23,9 @@ _TOKENS = (1, 2, 4, 8, 16, 32, 64, 65, 128)
 
 PUBLISHED = (
     Case("qwen3-30b", "fp8", _TOKENS),
+    Case("qwen3-30b", "fp8", (1,), scope=Scope.BLOCK),
     Case("qwen3-30b", "bf16", _TOKENS),
     Case("qwen3-30b", "mxfp4", _TOKENS),
     Case("gpt-oss-20b", "mxfp4", _TOKENS),
-    Case("qwen3.5-35b", "fp8", (1, 2, 4, 8), from_logits=True),  # all that MonoMoE takes
+    Case("qwen3.5-35b", "fp8", (1, 2, 4, 8), scope=Scope.TOP_K),  # all that MonoMoE takes
 )

@@ -61,7 +61,7 @@ def contest(peers: list[str], case: Case, workload: Workload, earlier: EarlierSw
     common = {
         "model": case.model,
         "routing": workload.routing,
-        **({"from_logits": True} if case.from_logits else {}),
+        **({case.scope.value: True} if case.scope.value else {}),
         **dataclasses.asdict(layers.shape),
         "format": layers.format,
         "tokens": workload.tokens,

@@ -55,6 +55,27 @@ def _sum_slots(
     _store_group(total, out, None, WIDTH)
 
 
+@triton.jit
+def _top_k(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, experts = tl.program_id(0), tl.arange(0, WIDTH)
+    left = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
+    scores = tl.exp(left - tl.max(left))
+    slots = tl.full([WIDTH], TOP_K, tl.int32)
+    for slot in tl.static_range(TOP_K):
+        is_best = experts == tl.argmax(left, 0)
+        slots, left = tl.where(is_best, slot, slots), tl.where(is_best, -float("inf"), left)
+    chosen = slots < TOP_K
+    tl.store(ids + token * TOP_K + slots, experts, chosen)
+    tl.store(weights + token * TOP_K + slots, scores / tl.sum(tl.where(chosen, scores, 0.0)), chosen)
+
+
 def _run_width(columns: int) -> int:
     return min(columns & -columns, 256)
 
@@ -68,7 +89,13 @@ def swiglu(gate_up: Tensor, out: Tensor, scales: Tensor | None) -> None:
     _swiglu[(out.numel() // width,)](gate_up, out, scales, out.shape[1], width, num_warps=1)
 
 
+def top_k(logits: Tensor, ids: Tensor, weights: Tensor) -> None:
+    """With the softmax of the chosen logits."""
+    tokens, experts = logits.shape
+    _top_k[(tokens,)](logits, ids, weights, experts, ids.shape[1], triton.next_power_of_2(experts), num_warps=1)
+
+
 def sum_slots(slots: Tensor, out: Tensor, weights: Tensor | None = None) -> None:
-    _, top_k, hidden = slots.shape
+    _, slot_count, hidden = slots.shape
     width = _run_width(hidden)
-    _sum_slots[(out.numel() // width,)](slots, out, weights, hidden, top_k, width, num_warps=1)
+    _sum_slots[(out.numel() // width,)](slots, out, weights, hidden, slot_count, width, num_warps=1)

@@ -11,7 +11,7 @@ from torch import Tensor
 import warpdecode
 from warpdecode import abi
 
-from .problem import Layers, Matrices, Workload
+from .problem import Layers, Matrices, Scope, Workload
 from .timing import Call, Entry
 
 _PACKED = "bf16-packed"
@@ -78,10 +78,12 @@ def _call(workload: Workload, format: str, weights: Weights, overlap_launch: boo
     layers, top_k = workload.layers, workload.layers.shape.top_k
     blocks = [abi.Block(experts=ctypes.pointer(_experts(layers, format, *copy))) for copy in weights]
     tensors = {"x": workload.x, "ids": workload.ids, "routing_weights": workload.weights}
-    if workload.logits:
-        tensors = {"x": workload.x, "logits": workload.logits}
-        router = abi.Router(num_experts=layers.shape.experts, hidden=layers.shape.hidden, renormalize=True)
-        for block in blocks:
+    if workload.scope is not Scope.EXPERTS:
+        tensors = {"x": workload.x} | ({"logits": workload.logits} if workload.scope is Scope.TOP_K else {})
+        for copy, block in enumerate(blocks):
+            router = abi.Router(num_experts=layers.shape.experts, hidden=layers.shape.hidden, renormalize=True)
+            if workload.scope is Scope.BLOCK:
+                router.weights = layers.routers[copy].data_ptr()
             block.router = ctypes.pointer(router)
     size = abi.workspace_bytes(blocks[0], workload.tokens, top_k)
     workspace = torch.empty(size, dtype=torch.uint8, device=layers.device)

@@ -1,5 +1,6 @@
 """The weights and tokens that every kernel is given, and the float64 answer."""
 
+import enum
 import functools
 import math
 from dataclasses import dataclass
@@ -15,10 +16,19 @@ LEAST_CALLS = 16
 CHECKED_TOKENS = 4
 COLD_CACHE_MULTIPLE = 4
 _PACKED_SHARE = 0.75  # of BF16's bytes, which the library reads once it has packed them
+_TILT = 12.0  # what a token gains in the logits of the experts drawn for it, whose deviation is about 1
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 # gpt-oss's experts, which are what the MXFP4 peer is written for: gate and up rows alternate, and there are biases.
 GPT_OSS_ACTIVATION = warpdecode.Activation("swiglu", alpha=1.702, beta=1.0, limit=7.0)
+
+
+class Scope(enum.Enum):
+    """What is timed besides the experts. The values are the flags in a report's rows."""
+
+    EXPERTS = ""
+    TOP_K = "from_logits"
+    BLOCK = "block"  # the router's matmul, and top-k
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,13 @@ class Layers:
         others = math.ceil(COLD_CACHE_MULTIPLE * cache_bytes / fewest_bytes)
         self.copies = [Layer(gate_up, down), *(Layer(gate_up.clone(), down.clone()) for _ in range(others))]
 
+    @functools.cached_property
+    def routers(self) -> list[Tensor]:
+        """[E,H], for each copy."""
+        size = (self.shape.experts, self.shape.hidden)
+        weights = torch.empty(size, dtype=torch.bfloat16, device=self.device).normal_(std=size[1] ** -0.5)
+        return [weights.clone() for _ in self.copies]
+
     def gate_and_up(self, fused: Tensor) -> tuple[Tensor, Tensor]:
         """Splits the second axis."""
         if self.format == "mxfp4":
@@ -133,9 +150,9 @@ class Workload:
     """Calls with different tokens and routing. Each takes the next copy of the layer."""
 
     def __init__(
-        self, layers: Layers, tokens: int, routing: str, least_calls: int = LEAST_CALLS, from_logits: bool = False
+        self, layers: Layers, tokens: int, routing: str, least_calls: int = LEAST_CALLS, scope: Scope = Scope.EXPERTS
     ) -> None:
-        self.layers, self.tokens, self.routing = layers, tokens, routing
+        self.layers, self.tokens, self.routing, self.scope = layers, tokens, routing, scope
         shape, copies = layers.shape, len(layers.copies)
         self.calls = math.ceil(least_calls / copies) * copies
         self.fewest_calls = min(self.calls, math.ceil(CHECKED_TOKENS / copies) * copies)  # that are cold, and checked
@@ -146,7 +163,7 @@ class Workload:
         self.host_ids = ids.view(self.calls, tokens, shape.top_k).int()
         weights = (0.5 + torch.rand(self.host_ids.shape, generator=random)) / shape.top_k
         self.logits: list[Tensor] = []
-        if from_logits:
+        if scope is Scope.TOP_K:
             logits = -torch.rand((self.calls, tokens, shape.experts), generator=random).bfloat16()
             chosen = (4 * shape.top_k * weights).log().bfloat16()  # above 0, and so above the others
             self.logits = [
@@ -159,6 +176,18 @@ class Workload:
         self.weights = [call.to(layers.device, copy=True) for call in weights]
         size = (tokens, shape.hidden)
         self.x = [torch.empty(size, dtype=torch.bfloat16, device=layers.device).normal_() for _ in range(self.calls)]
+        if scope is Scope.BLOCK:
+            self._follow_router()
+
+    def _follow_router(self) -> None:
+        """Tilts the tokens towards their experts, so that no rounding changes the choice, and takes its routing."""
+        router = self.layers.routers[0].double()
+        for x, ids, weights in zip(self.x, self.ids, self.weights, strict=True):
+            x += (_TILT * router[ids].sum(1)).to(x.dtype)
+            logits, chosen = (x.double() @ router.T).topk(ids.shape[1])
+            ids.copy_(chosen)
+            weights.copy_(logits.softmax(1))
+        self.host_ids = torch.stack(self.ids).cpu()
 
     def copy_of(self, call: int) -> int:
         return call % len(self.layers.copies)
@@ -167,7 +196,8 @@ class Workload:
         return self.layers.copies[self.copy_of(call)]
 
     def distinct_bytes(self) -> float:
-        return sum(len(ids.unique()) for ids in self.host_ids) / self.calls * self.layers.expert_bytes
+        router_bytes = self.layers.routers[0].nbytes if self.scope is Scope.BLOCK else 0
+        return sum(len(ids.unique()) for ids in self.host_ids) / self.calls * self.layers.expert_bytes + router_bytes
 
     @functools.cached_property
     def checked_calls(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .cases import Case
 from .fetch import FLASHINFER, HUMMING, TVM_FFI, VLLM, Package
+from .problem import Scope
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Peer:
     packages: tuple[Package, ...] = ()
     pipeline: str = ""
     in_triton: bool = False  # so its sweep can be compiled without a GPU
-    from_logits: tuple[bool, ...] = (False,)  # the cases that it takes
+    scopes: tuple[Scope, ...] = (Scope.EXPERTS,)
     optional: bool = True  # its failure is reported, and does not fail the run
 
     def module(self) -> ModuleType:
@@ -31,16 +32,24 @@ class Peer:
         return getattr(self.module(), self.pipeline)(workload)
 
     def takes(self, case: Case) -> bool:
-        return case.format in self.formats and case.from_logits in self.from_logits
+        return case.format in self.formats and case.scope in self.scopes
 
 
 LIBRARY = "warpdecode"
 PEERS = {
-    LIBRARY: Peer("library", ("bf16", "fp8", "mxfp4"), from_logits=(False, True), optional=False),
-    "vllm": Peer("vllm_peer", ("bf16", "fp8"), (VLLM,), "Pipeline", in_triton=True, optional=False),
+    LIBRARY: Peer("library", ("bf16", "fp8", "mxfp4"), scopes=tuple(Scope), optional=False),
+    "vllm": Peer(
+        "vllm_peer",
+        ("bf16", "fp8"),
+        (VLLM,),
+        "Pipeline",
+        in_triton=True,
+        scopes=(Scope.EXPERTS, Scope.BLOCK),
+        optional=False,
+    ),
     "triton_kernels": Peer("triton_kernels_peer", ("mxfp4",), (VLLM,), "Pipeline", in_triton=True),
     "humming": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Pipeline"),
     "humming-a8": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Fp8InputPipeline"),
-    "monomoe": Peer("monomoe_peer", ("fp8",), (FLASHINFER, TVM_FFI), from_logits=(True,)),
+    "monomoe": Peer("monomoe_peer", ("fp8",), (FLASHINFER, TVM_FFI), scopes=(Scope.TOP_K,)),
     "transformers": Peer("transformers_peer", ("bf16",)),
 }

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import glue_kernels, vllm_source
-from .problem import FP8_BLOCK, Matrices, Shape, Workload
+from .problem import FP8_BLOCK, Matrices, Scope, Shape, Workload
 from .sorting import assignments
 
 _COMPUTE_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -100,6 +100,10 @@ class Pipeline:
         self._x = self._operand(workload.tokens, shape.hidden)
         self._neurons = self._operand(workload.tokens * shape.top_k, shape.intermediate)
         self._outputs = [torch.empty_like(x) for _ in range(workload.calls)]
+        self._ids, self._weights = workload.ids, workload.weights
+        if workload.scope is Scope.BLOCK:  # top-k writes its own
+            self._ids = [torch.empty_like(ids) for ids in workload.ids]
+            self._weights = [torch.empty_like(weights) for weights in workload.weights]
         self._assignments = functools.cache(functools.partial(assignments, workload))
 
     def _operand(self, rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
@@ -112,7 +116,7 @@ class Pipeline:
     def _gemm(self, index: int, a: tuple[Tensor, Tensor | None], b: Matrices, c: Tensor, tile: Tile) -> None:
         is_down = c is self._slots
         vllm_source.functions().invoke_fused_moe_triton_kernel(
-            *(a[0], b.weights, c, a[1], b.scales, self._workload.weights[index]),
+            *(a[0], b.weights, c, a[1], b.scales, self._weights[index]),
             *self._assignments(tile.m, tile.unsorted)[index],
             mul_routed_weight=is_down,
             top_k=1 if is_down else c.shape[1],
@@ -130,6 +134,9 @@ class Pipeline:
         """Without `glue` the GEMMs read the activations that an earlier run left."""
         layer, x = self._workload.layer(index), self._workload.x[index]
         codes, scales = self._x
+        if glue and self._workload.scope is Scope.BLOCK:
+            router = self._workload.layers.routers[self._workload.copy_of(index)]
+            glue_kernels.top_k(torch.nn.functional.linear(x, router), self._ids[index], self._weights[index])
         if glue and scales is not None:
             glue_kernels.quantize(x, codes, scales)
         self._gemm(index, self._x if self._fp8 else (x, None), layer.gate_up, self._gate_up, first)

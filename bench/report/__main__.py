@@ -18,10 +18,18 @@ A peer's time is followed by its ratio to ours, in bold where the peer is faster
 _PACKAGES = ("warpdecode", "vllm", "humming-kernels", "flashinfer-python", "triton", "torch")
 
 
+def _scope(report: dict[str, Any]) -> str:
+    if report.get("route"):
+        return "the router and top-k alone, against the floor of the router's bytes"
+    if report.get("block"):
+        return "the whole block, with its router"
+    weights = f", on the weights of {Path(report['weights']).name}" if "weights" in report else ""
+    return f"the experts, with routing supplied unless a table's title says otherwise{weights}"
+
+
 def _section(path: Path, report: dict[str, Any], judged: list[Standing]) -> str:
     versions = [f"{name} {report[name]}" for name in _PACKAGES if name in report]
-    scope = "the whole block, with its router" if report.get("block") else "the experts, with routing supplied"
-    setting = escaped(f"{report.get('device')}; {', '.join(versions)}. Timed: {scope}.")
+    setting = escaped(f"{report.get('device')}; {', '.join(versions)}. Timed: {_scope(report)}.")
     links = f"[Raw JSON]({quote(path.name)}).\n\n![Time against tokens]({quote(path.stem)}.svg)"
     return f"## {escaped(path.stem)}\n\n{setting} {links}\n\n{tables(report['rows'], judged)}"
 

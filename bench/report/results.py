@@ -9,6 +9,7 @@ Row = dict[str, Any]
 Key = TypeVar("Key", bound=Hashable)
 
 _NEEDED = ("model", "format", "routing", "tokens", "kernel")
+_SCOPES = {"from_logits": "with top-k", "block": "whole block"}  # of the peer benchmark's rows
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -53,7 +54,12 @@ def series_of(row: Row) -> str:
 
 
 def layer_of(row: Row) -> str:
-    return f"{row['model']}, {row['format']}" + (", with top-k" if row.get("from_logits") else "")
+    added = [text for flag, text in _SCOPES.items() if row.get(flag)]
+    return ", ".join([str(row["model"]), str(row["format"]), *added])
+
+
+def times_experts_alone(row: Row) -> bool:
+    return not any(row.get(flag) for flag in _SCOPES)
 
 
 def is_valid(row: Row) -> bool:

@@ -9,11 +9,13 @@ from .targets import MOST_TOKENS, TARGETS, Standing
 
 def _tally(own: list[Standing]) -> list[str]:
     target = own[0].target
-    levels = (target.required, target.aim)
-    counts = [f"{target.text(level)}: {sum(one.excess(level) <= 0 for one in own)} of {len(own)}" for level in levels]
-    worst = max(own, key=lambda one: one.microseconds / max(one.microseconds - one.excess(target.required), 1e-9))
+    counts = [
+        f"{target.text(level)}: {sum(one.excess(level) <= 0 for one in own)} of {len(own)}" if level else ""
+        for level in (target.required, target.aim)
+    ]
+    worst = max(own, key=lambda one: one.microseconds / max(one.microseconds - one.excess(target.lowest), 1e-9))
     where = escaped(f"{layer_of(worst.row)}, {worst.row['routing']}, batch of {worst.row['tokens']}")
-    missed = worst.excess(target.required) > 0
+    missed = worst.excess(target.lowest) > 0
     return [target.name, *counts, f"{where}: {worst.verdict()}" if missed else ""]
 
 
@@ -22,11 +24,11 @@ def targets_section(standings: list[Standing]) -> list[str]:
     if not by_target:
         return []
     about = (
-        f"The project's targets hold for an H100, at 1 to {MOST_TOKENS} tokens. Each has a required level and an aim. "
+        f"The project's targets hold for an H100, at 1 to {MOST_TOKENS} tokens. Most have a required level and an aim. "
         "Below is how many rows meet each; every table's last column gives a row's own level, or its microseconds over "
-        "the required one. The router's cost is a whole block's time less its experts', if it has no shared expert."
+        "the lowest."
     )
-    heading = ["target", "required", "aim", "furthest from required"]
+    heading = ["target", "required", "aim", "worst miss"]
     return ["## Targets", about, grid(heading, [_tally(own) for own in by_target], text_columns=4)]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from .results import Row, grouped, is_ours, is_valid, layer_of, series_of
-from .targets import ONE_TOKEN, PACKED, Standing
+from .targets import ONE_TOKEN, PACKED, WHOLE_BLOCK, Standing
 
 
 def escaped(text: str) -> str:
@@ -49,7 +49,7 @@ def _notes(rows: list[Row]) -> list[str]:
 
 def _verdicts(batch: list[Row], standings: Sequence[Standing]) -> str:
     def text(one: Standing) -> str:
-        if one.target not in (ONE_TOKEN, PACKED):
+        if one.target not in (ONE_TOKEN, WHOLE_BLOCK, PACKED):
             return one.verdict()
         series = "packed " if one.target is PACKED else ""
         return f"{series}{one.reference / one.microseconds:.2f}x vllm: {one.verdict()}"
@@ -57,15 +57,23 @@ def _verdicts(batch: list[Row], standings: Sequence[Standing]) -> str:
     return "; ".join(text(one) for one in standings if any(one.row is row for row in batch))
 
 
+def _router_time(row: Row) -> str:
+    return f"{row['router_microseconds']:.1f}" if "router_microseconds" in row else ""
+
+
 def _table(title: str, rows: list[Row], standings: Sequence[Standing]) -> str:
     columns = list(grouped(rows, series_of))
     heading = ["routing", "tokens", "MB", "floor", escaped(columns[0]), "TB/s", *map(escaped, columns[1:])]
     batches = grouped(rows, lambda row: (row["routing"], row["tokens"])).values()
     lines = [_line(batch, columns) for batch in batches]
-    verdicts = [_verdicts(batch, standings) for batch in batches]
-    if any(verdicts):
-        heading.append("target")
-        lines = [[*line, verdict] for line, verdict in zip(lines, verdicts, strict=True)]
+    optional = {
+        "of which router": [_router_time(batch[0]) for batch in batches],
+        "target": [_verdicts(batch, standings) for batch in batches],
+    }
+    for name, cells in optional.items():
+        if any(cells):
+            heading.append(name)
+            lines = [[*line, cell] for line, cell in zip(lines, cells, strict=True)]
     return "\n\n".join([f"### {escaped(title)}", grid(heading, lines), *_notes(rows)])
 
 

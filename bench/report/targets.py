@@ -4,23 +4,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .results import Row, is_default, is_valid, layer_of
+from .results import Row, is_default, is_valid, layer_of, times_experts_alone
 
 MOST_TOKENS = 64
 _FOUR_BITS = ("mxfp4", "nvfp4", "int4")
-_ROUTER_BYTES_MARGIN = 1.25  # a block with more bytes than this over its experts has a shared expert too
+
+Level = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Target:
-    """A time of at most `factor * reference + microseconds`, at each of two levels."""
+    """A time of at most `factor * reference + microseconds`, at each of two levels. Some have only an aim."""
 
     name: str
     reference: str
-    required: tuple[float, float]
-    aim: tuple[float, float]
+    required: Level | None
+    aim: Level
 
-    def text(self, level: tuple[float, float]) -> str:
+    @property
+    def lowest(self) -> Level:
+        return self.required or self.aim
+
+    def text(self, level: Level) -> str:
         factor, microseconds = level
         if factor < 1:
             return f"{1 / factor:.2f}x as fast as {self.reference}"
@@ -31,8 +36,9 @@ WIDE = Target("8- and 16-bit experts", "floor", (1.08, 5), (1.03, 3))
 NARROW = Target("4-bit experts", "floor", (1.25, 6), (1.10, 4))
 ROUTER = Target("the router and top-k", "their floor", (1, 4), (1, 2))
 ONE_TOKEN = Target("one FP8 token on Qwen3-30B-A3B", "vLLM", (1 / 1.35, 0), (1 / 1.55, 0))
+WHOLE_BLOCK = Target("the same with the router", "vLLM", None, (1 / 1.84, 0))
 PACKED = Target("packed BF16 on Qwen3-30B-A3B", "vLLM in BF16", (1 / 1.28, 0), (1 / 1.40, 0))
-TARGETS = (WIDE, NARROW, ROUTER, ONE_TOKEN, PACKED)
+TARGETS = (WIDE, NARROW, ROUTER, ONE_TOKEN, WHOLE_BLOCK, PACKED)
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,14 @@ class Standing:
     microseconds: float
     reference: float
 
-    def excess(self, level: tuple[float, float]) -> float:
+    def excess(self, level: Level) -> float:
         """Microseconds over the limit; not positive where it is met."""
         return self.microseconds - (level[0] * self.reference + level[1])
 
     def verdict(self) -> str:
         if self.excess(self.target.aim) <= 0:
             return "aim"
-        excess = self.excess(self.target.required)
+        excess = self.excess(self.target.lowest)
         return "required" if excess <= 0 else f"**{max(excess, 0.1):.1f} over**"
 
 
@@ -61,37 +67,27 @@ def _of_experts(rows: list[Row]) -> Iterator[Standing]:
     vllm = {_batch_of(row): row["microseconds"] for row in rows if row["kernel"] == "vllm"}
     for row in rows:
         time = row["microseconds"]
-        if is_default(row) and not row.get("from_logits"):
+        if is_default(row) and times_experts_alone(row):
             target = NARROW if row["format"].startswith(_FOUR_BITS) else WIDE
             yield Standing(target, row, time, row["floor_microseconds"])
         if row["model"] != "qwen3-30b" or _batch_of(row) not in vllm:
             continue
-        if row["kernel"] == "warpdecode-packed":
+        if row["kernel"] == "warpdecode-packed" and times_experts_alone(row):
             yield Standing(PACKED, row, time, vllm[_batch_of(row)])
         elif is_default(row) and (row["format"], row["tokens"]) == ("fp8", 1):
-            yield Standing(ONE_TOKEN, row, time, vllm[_batch_of(row)])
-
-
-def _of_routers(blocks: list[Row], experts: list[Row]) -> Iterator[Standing]:
-    """What a whole block takes beyond the same experts with their routing supplied."""
-    alone = {_batch_of(row): row for row in experts if row["kernel"] == "auto" and is_default(row)}
-    for row in filter(is_default, blocks):
-        if (base := alone.get(_batch_of(row))) is None:
-            continue
-        added = {name: row[name] - base[name] for name in ("bytes", "microseconds", "floor_microseconds")}
-        if 0 < added["bytes"] <= _ROUTER_BYTES_MARGIN * 2 * row["experts"] * row["hidden"]:
-            yield Standing(ROUTER, row, added["microseconds"], added["floor_microseconds"])
+            yield Standing(WHOLE_BLOCK if row.get("block") else ONE_TOKEN, row, time, vllm[_batch_of(row)])
 
 
 def standings(reports: list[dict[str, Any]]) -> list[Standing]:
     found: list[Standing] = []
-    blocks: list[Row] = []
-    experts: list[Row] = []
     for report in reports:
-        if "H100" not in str(report.get("device")) or report.get("overlap_launch"):
+        if "H100" not in str(report.get("device")) or report.get("overlap_launch") or report.get("block"):
             continue
         rows = [row for row in report["rows"] if is_valid(row) and row["tokens"] <= MOST_TOKENS]
-        (blocks if report.get("block") else experts).extend(rows)
-        if not report.get("block"):
+        if report.get("route"):
+            found += [
+                Standing(ROUTER, row, row["microseconds"], row["floor_microseconds"]) for row in rows if is_default(row)
+            ]
+        else:
             found += _of_experts(rows)
-    return [*found, *_of_routers(blocks, experts)]
+    return found

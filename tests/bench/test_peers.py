@@ -11,7 +11,7 @@ import torch
 
 from peers import fetch, library
 from peers.cases import Case
-from peers.problem import Layer, Layers, Shape, Workload
+from peers.problem import Layer, Layers, Scope, Shape, Workload
 from peers.sweep import FINALISTS, EarlierSweeps, best_pair
 
 SHAPE = Shape(hidden=256, intermediate=128, experts=8, top_k=2)
@@ -42,9 +42,17 @@ def test_packed_weights_are_the_same_layer_in_three_quarters_of_the_bytes():
 
 
 def test_logits_lead_to_the_routing_of_the_reference():
-    workload = Workload(Layers(SHAPE, "fp8", CPU), 4, "uniform", least_calls=2, from_logits=True)
+    workload = Workload(Layers(SHAPE, "fp8", CPU), 4, "uniform", least_calls=2, scope=Scope.TOP_K)
     assert torch.equal(workload.logits[1].topk(2).indices.sort().values, workload.ids[1].long().sort().values)
     assert error_of(next(library.entries(workload)).call, workload) < 3e-3
+
+
+def test_a_whole_block_routes_as_it_was_drawn_and_counts_its_router():
+    layers = Layers(SHAPE, "fp8", CPU, cache_bytes=50_000)
+    drawn, block = (Workload(layers, 4, "uniform", scope=scope) for scope in (Scope.EXPERTS, Scope.BLOCK))
+    assert torch.equal(block.host_ids.sort().values, drawn.host_ids.sort().values)
+    assert block.distinct_bytes() == drawn.distinct_bytes() + 2 * SHAPE.experts * SHAPE.hidden
+    assert error_of(next(library.entries(block)).call, block) < 3e-3
 
 
 def test_transformers_matches_the_reference():
@@ -144,6 +152,25 @@ def test_vllm_matches_the_reference(interpreter, format, limit, tokens, unsorted
     pipeline = Pipeline(workload)
     first, second = Tile(8, 64, 128, 4, 4, unsorted=unsorted), Tile(16, 128, 128, 4, 3, unsorted=unsorted)
     assert error_of(lambda index: pipeline.run(first, second, index), workload) < limit
+
+
+@pytest.mark.filterwarnings("ignore:Conversion of an array")
+def test_vllms_whole_block_matches_the_reference(interpreter):
+    from peers.vllm_peer import Pipeline, Tile
+
+    workload = in_float16(Workload(Layers(SHAPE, "bf16", CPU), 2, "uniform", least_calls=2, scope=Scope.BLOCK))
+    workload.layers.routers = [router.half() for router in workload.layers.routers]
+    pipeline, tile = Pipeline(workload), Tile(8, 64, 128, 4, 4, unsorted=True)
+    assert error_of(lambda index: pipeline.run(tile, tile, index), workload) < 5e-3
+
+
+def test_top_k_with_a_count_of_experts_that_is_no_power_of_two(interpreter):
+    from peers.glue_kernels import top_k
+
+    logits, ids, weights = torch.randn(3, 20), torch.empty(3, 5, dtype=torch.int32), torch.empty(3, 5)
+    top_k(logits, ids, weights)
+    assert torch.equal(ids.long(), logits.topk(5).indices)
+    torch.testing.assert_close(weights, logits.topk(5).values.softmax(1))
 
 
 def test_the_weighted_sum_over_slots(interpreter):

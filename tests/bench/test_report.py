@@ -70,11 +70,22 @@ def test_targets_are_only_for_right_answers_at_default_settings_on_an_h100():
     assert verdicts_of({"device": "NVIDIA H200", "rows": [row("auto", microseconds=1)]}) == []
 
 
-def test_the_router_is_what_a_block_adds_unless_it_has_a_shared_expert():
-    experts = {"rows": [row("auto", microseconds=20)]}
-    block = row("auto", microseconds=24, floor_microseconds=14.5, bytes=4e7 + 2e6, experts=1000, hidden=1000)
-    assert verdicts_of(experts, {"block": True, "rows": [block]})[1:] == [("the router and top-k", "required")]
-    assert verdicts_of(experts, {"block": True, "rows": [block | {"bytes": 4.5e7}]})[1:] == []
+def test_the_router_is_judged_alone_and_a_block_shows_its_share():
+    alone = {"route": True, "rows": [row("auto", microseconds=5.5, floor_microseconds=2)]}
+    assert verdicts_of(alone) == [("the router and top-k", "required")]
+    block = {"block": True, "rows": [row("auto", microseconds=24, router_microseconds=3.04)]}
+    assert verdicts_of(block) == []
+    assert tables(block["rows"]).endswith("| 24.0 | 1.67 | 3.0 |")
+
+
+def test_a_whole_block_stands_against_vllms_whole_block_and_has_only_an_aim():
+    rows = [row("vllm", model="qwen3-30b", microseconds=99)]
+    rows += [
+        row(name, model="qwen3-30b", block=True, microseconds=t) for name, t in (("warpdecode", 21), ("vllm", 36.8))
+    ]
+    line = targets_section(standings([{"device": "H100", "rows": rows}]))[-1].splitlines()[-1]
+    assert line.startswith("| the same with the router |  | 1.84x as fast as vLLM: 0 of 1 |")
+    assert line.endswith("whole block, uniform, batch of 1: **1.0 over** |")
 
 
 def test_speed_ups_over_vllm_are_counted():
