@@ -165,7 +165,7 @@ def model_rows(models: dict[str, Any], options: argparse.Namespace) -> Iterator[
 
 def all_rows(options: argparse.Namespace) -> Iterator[Row]:
     model = random_model(options.model, options.device, **options.overrides)
-    yield from model_rows({NO_MOE: model} | {name: with_backend(model, name) for name in IN_PLACE}, options)
+    yield from model_rows({NO_MOE: model} | {name: with_backend(model, name) for name in options.in_place}, options)
     if "crossover" in options.sections:
         yield from crossover_rows(model, options)
     for format in options.formats:
@@ -189,7 +189,7 @@ def fill_compile_cache(options: argparse.Namespace, backend: str, batch: int) ->
 
 
 def compile_in_parallel(options: argparse.Namespace) -> None:
-    jobs = itertools.product([options], (NO_MOE, *IN_PLACE, *options.formats), options.batches)
+    jobs = itertools.product([options], (NO_MOE, *options.in_place, *options.formats), options.batches)
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         pool.starmap(fill_compile_cache, jobs, chunksize=1)
 
@@ -199,7 +199,7 @@ def decode_table(rows: list[Row]) -> str:
     decodes = [row for row in rows if row["section"] == "decode"]
     steps = {(row["context"], row["batch"], row["backend"]): row.get("ms", math.inf) for row in decodes}
     for (context, batch, backend), ms in sorted(steps.items(), key=lambda item: item[0][:2]):
-        stock = min(steps[context, batch, name] for name in STOCK_BACKENDS)
+        stock = min(steps.get((context, batch, name), math.inf) for name in STOCK_BACKENDS)
         share = 1 - steps[context, batch, NO_MOE] / ms
         figures = f"{ms:.2f} | {1e3 * batch / ms:.0f} | {stock / ms:.2f} | {share:.0%}"
         lines.append(f"| {context} | {batch} | {backend} | {'failed' if ms == math.inf else figures} |")
@@ -217,6 +217,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU only checks this script")
     add("--batches", type=numbers, default="1,8,32", help="sequences a step")
     add("--contexts", type=numbers, default="128,4096", help="cached tokens a sequence")
+    add("--in-place", nargs="+", choices=IN_PLACE, default=IN_PLACE, help="the back ends that read the BF16 weights")
     add(
         "--formats",
         nargs="*",
@@ -230,6 +231,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--jobs", type=int, default=0, help="processes that compile ahead of the timing")
     add("--json", type=argparse.FileType("w"), help="also write the lines of JSON here")
     options = parser.parse_args(arguments)
+    if not set(options.in_place) & set(STOCK_BACKENDS):
+        parser.error(f"--in-place needs one of {' and '.join(STOCK_BACKENDS)} to compare with")
     options.overrides = {"num_hidden_layers": options.layers} if options.layers else {}
     return options
 

@@ -20,6 +20,16 @@ def test_the_timed_step_is_the_models_own(device, backend):
     assert_close(decoder.step(with_backend(model, backend), attention_half, moe_half), expected, 1e-2)
 
 
+def test_a_run_can_leave_out_back_ends_but_not_all_the_stock_ones(capsys):
+    arguments = "--model tiny --device cpu --batches 1 --contexts 8 --sections decode --steps 1 --formats bf16-packed"
+    with torch.compiler.set_stance("force_eager"):
+        rows = end_to_end.main([*arguments.split(), "--in-place", "grouped_mm"])
+    assert [row["backend"] for row in rows[1:]] == ["none", "grouped_mm", "bf16-packed"]
+    with pytest.raises(SystemExit):
+        end_to_end.main([*arguments.split(), "--in-place", "bf16"])
+    assert "--in-place needs one of grouped_mm and batched_mm" in capsys.readouterr().err
+
+
 def test_every_section_reports_every_back_end(capsys):
     arguments = "--model tiny --device cpu --batches 2 --contexts 8 --formats fp8 --steps 1 --prefill 70 --crossover 4"
     with torch.compiler.set_stance("force_eager"):
