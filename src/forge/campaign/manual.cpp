@@ -102,4 +102,8 @@ Admission submit_file(Run& run, const Visitor& visitor, const fs::path& file, co
   return admission;
 }
 
+void withdraw_attempt(Run& run, const Visitor& visitor, Id attempt) {
+  run.ledger().withdraw(attempt, identify(run, visitor).name);
+}
+
 }  // namespace wd::forge

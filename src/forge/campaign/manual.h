@@ -1,4 +1,4 @@
-// `warpforge next` and `warpforge submit`: how an agent or a person takes part, with or without a live run.
+// `warpforge next`, `submit` and `withdraw`: how an agent or a person takes part, with or without a live run.
 #pragma once
 
 #include <optional>
@@ -26,5 +26,7 @@ Orders next_orders(Run& run, const Visitor& visitor, const std::string& language
 // Queues the file and waits for its verdict. If no live run serves the queue, this process does.
 Admission submit_file(Run& run, const Visitor& visitor, const fs::path& file, const std::string& note,
                       const std::stop_token& stop);
+
+void withdraw_attempt(Run& run, const Visitor& visitor, Id attempt);
 
 }  // namespace wd::forge

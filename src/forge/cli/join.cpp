@@ -1,4 +1,4 @@
-// next and submit: how an agent or a person joins a run.
+// next, submit and withdraw: how an agent or a person joins a run.
 #include <memory>
 
 #include "base/error.h"
@@ -18,6 +18,7 @@ struct Settings {
   std::string language;
   std::string file;
   std::string note;
+  int attempt = 0;
 };
 
 void tell(Run& run, const Attempt& attempt) {
@@ -54,9 +55,20 @@ int submit(const Settings& settings) {
   return attempt.stage == stage::kFailed ? 1 : 0;
 }
 
-void add_visitor(Arguments& arguments, Settings& settings, const char* problem_help) {
+int withdraw(const Settings& settings) {
+  Run run(settings.run);
+  withdraw_attempt(run, settings.visitor, settings.attempt);
+  tell(run, run.ledger().attempt(settings.attempt));
+  return 0;
+}
+
+void add_worker(Arguments& arguments, Settings& settings) {
   arguments.add("RUN_DIR", settings.run, "The run's folder");
   arguments.add("--worker", settings.visitor.worker, "Your name in the run; by default $WARPFORGE_WORKER, or guest");
+}
+
+void add_visitor(Arguments& arguments, Settings& settings, const char* problem_help) {
+  add_worker(arguments, settings);
   arguments.add("--problem", settings.visitor.problem, problem_help);
 }
 
@@ -75,8 +87,16 @@ Action declare_submit(Arguments& arguments) {
   return [settings] { return submit(*settings); };
 }
 
+Action declare_withdraw(Arguments& arguments) {
+  auto settings = std::make_shared<Settings>();
+  add_worker(arguments, *settings);
+  arguments.add("ATTEMPT", settings->attempt, "Its number");
+  return [settings] { return withdraw(*settings); };
+}
+
 const Command kNext("next", "Collect your verdicts, and take a problem from a run", declare_next);
 const Command kSubmit("submit", "Have a candidate judged in a run", declare_submit);
+const Command kWithdraw("withdraw", "Take back a pending attempt of yours in an offline run", declare_withdraw);
 
 }  // namespace
 }  // namespace wd::forge

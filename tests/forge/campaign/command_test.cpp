@@ -120,6 +120,29 @@ TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
   EXPECT_THAT(call(0, {"status", out_, "--attempt", "1"}), HasSubstr("not C++"));
 }
 
+TEST_F(CommandTest, AWorkerBuildsOnAnUnconfirmedLeaderAndWithdrawsWhatItHasReplaced) {
+  const std::string batch = scratch_.path() / "batch";
+  call(0, {"run", problems_, "--out", out_, "--attempts", "2", "--config",
+           write("config.json",
+                 R"({"workers": [{"kind": "manual"}], "executor": {"kind": "offline", "device": "cpu"}})")});
+  call(0, {"next", out_});
+  call(0, {"submit", out_, write("early.cpp", kDoubler)});
+  EXPECT_THAT(call(2, {"withdraw", out_, "1", "--worker", "ada"}), HasSubstr("attempt 1 is guest's"));
+  EXPECT_THAT(call(2, {"withdraw", out_, "7"}), HasSubstr("no attempt 7"));
+  EXPECT_THAT(call(0, {"withdraw", out_, "1"}), HasSubstr("not judged: withdrawn"));
+  EXPECT_THAT(call(0, {"status", out_, "--json"}),
+              ::testing::AllOf(HasSubstr(R"("attempts":0,"pending":0,)"), HasSubstr(R"("state":"open")")));
+
+  call(0, {"submit", out_, write("later.cpp", kDoubler)});
+  EXPECT_THAT(call(0, {"batch-export", out_, batch}), HasSubstr("Exported 1 attempts"));
+  call(0, {"batch-judge", batch, "--calls", "3"});
+  call(0, {"batch-import", out_, batch});
+  EXPECT_THAT(call(2, {"withdraw", out_, "2"}), HasSubstr("does not wait for its first verdict"));
+  call(0, {"next", out_, "--problem", "double"});
+  EXPECT_THAT(read_file(out_ / "work/guest/double/TASK.md"), HasSubstr("## Best so far\n\nAttempt 2 on double"));
+  EXPECT_EQ(read_file(out_ / "work/guest/double/best/2/src/later.cpp"), kDoubler);
+}
+
 TEST_F(CommandTest, VerifyFailsAKernelThatFitsOnlyItsOwnSizes) {
   const std::string other_size = R"({"uuid": "unseen", "axes": {"M": 7, "N": 333, "K": 1}, "inputs": {}})";
   const std::string one_size = replace_all(kDoubler, "2 * x[i]", "i < 5 * 333 ? 2 * x[i] : 0");

@@ -127,6 +127,18 @@ bool Ledger::record_loss(const Attempt& job, const std::string& cause) {
   return fresh;
 }
 
+void Ledger::withdraw(Id id, const std::string& worker_name) {
+  database_.writing([&] {
+    Attempt unwanted = attempt(id);
+    require(unwanted.worker == worker_name, "attempt {} is {}'s, and only its own worker may withdraw it", id,
+            unwanted.worker);
+    require(unwanted.stage == stage::kExported && unwanted.round == 1,
+            "attempt {} does not wait for its first verdict from an offline host: {}", id, unwanted.summary());
+    unwanted.reason = "withdrawn";
+    settle(std::move(unwanted), stage::kLost);
+  });
+}
+
 void Ledger::apply(Attempt attempt, const Verdict& verdict) {
   attempt.status = name_of(verdict.status());
   attempt.reason = shorten(verdict.reason(), kMaxReasonBytes);
@@ -135,7 +147,7 @@ void Ledger::apply(Attempt attempt, const Verdict& verdict) {
   attempt.sol_score = verdict.sol_score();
   const Track before = track(attempt.track);
   if (verdict.status() == Status::kInvalidReference) {
-    settle(std::move(attempt), stage::kLost);
+    give_up(attempt);
     return;
   }
   if (before.state == track_state::kBlocked && verdict.passed()) set_state(before, track_state::kOpen, "");
@@ -179,7 +191,7 @@ void Ledger::promote_contender(Id track_id) {
 void Ledger::retry(Attempt attempt, const std::string& cause) {
   attempt.reason = shorten(cause, kMaxReasonBytes);
   if (++attempt.tries >= kMaxTries) {
-    settle(std::move(attempt), stage::kLost);
+    give_up(attempt);
     return;
   }
   attempt.stage = stage::kQueued;
@@ -193,16 +205,20 @@ void Ledger::settle(Attempt attempt, std::string_view outcome, double gain) {
   log(event_kind::kResult, attempt.track, attempt.worker, fmt::format("attempt {}: {}", attempt.id, attempt.summary()));
   Effort record = effort(attempt.track, attempt.team);
   --record.pending;
-  if (outcome != stage::kLost) {
-    store(attempt.track, attempt.team, after_attempt(record, gain));
-    review(attempt.track);
-    return;
-  }
-  store(attempt.track, attempt.team, record);
+  store(attempt.track, attempt.team, outcome == stage::kLost ? record : after_attempt(record, gain));
+  if (outcome == stage::kLost) refund(attempt);
+  review(attempt.track);
+}
+
+void Ledger::give_up(const Attempt& attempt) {
+  set_state(track(attempt.track), track_state::kBlocked, attempt.reason);
+  settle(attempt, stage::kLost);
+}
+
+void Ledger::refund(const Attempt& attempt) {
   database_.query("UPDATE run SET attempts = attempts - 1");
   database_.query("UPDATE tracks SET attempts = attempts - 1 WHERE id = ?", {attempt.track});
   database_.query("UPDATE workers SET attempts = attempts - 1 WHERE name = ?", {attempt.worker});
-  set_state(track(attempt.track), track_state::kBlocked, attempt.reason);
 }
 
 void Ledger::store(const Attempt& attempt) {
@@ -218,6 +234,12 @@ Attempt Ledger::attempt(Id id) {
   std::vector<Attempt> found = select_attempts(database_, "WHERE id = ?", {id});
   require(!found.empty(), "this run has no attempt {}", id);
   return std::move(found.front());
+}
+
+Id Ledger::leader_of(Id track_id) {
+  const std::vector<Attempt> unconfirmed =
+      select_attempts(database_, "WHERE stage IN ('queued', 'exported') AND track = ? AND round = 2", {track_id});
+  return unconfirmed.empty() ? track(track_id).best : unconfirmed.front().id;
 }
 
 std::vector<Attempt> Ledger::attempts_of(Id track_id) {

@@ -74,7 +74,11 @@ class Ledger {
   void mark_exported(const Attempt& job);
   bool record_verdict(const Attempt& job, const Verdict& verdict);
   bool record_loss(const Attempt& job, const std::string& cause);
+  // Takes back an attempt that waits for its first verdict from an offline host. It then costs nothing.
+  void withdraw(Id attempt, const std::string& worker);
   Attempt attempt(Id id);
+  // The attempt to build on: one that beat the best and waits to be measured again, else the best, else 0.
+  Id leader_of(Id track);
   std::vector<Attempt> attempts_of(Id track);
   // Second measurements come first.
   std::vector<Attempt> attempts_in(std::string_view stage, int limit = -1);
@@ -97,6 +101,9 @@ class Ledger {
   void store(const Attempt& attempt);
   void retry(Attempt attempt, const std::string& cause);
   void settle(Attempt attempt, std::string_view outcome, double gain = 0);
+  // The attempt cannot be judged, which blocks its track.
+  void give_up(const Attempt& attempt);
+  void refund(const Attempt& attempt);
   void apply(Attempt attempt, const Verdict& verdict);
   void promote_contender(Id track);
 

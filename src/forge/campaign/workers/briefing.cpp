@@ -74,9 +74,9 @@ std::string baseline_section(const Rules& rules) {
 }
 
 std::string best_section(Run& run, const Track& track) {
-  if (track.best == 0) return "\n## Best so far\n\nNo candidate has passed yet.\n";
-  return "\n## Best so far\n\n" + feedback_on(run, run.ledger().attempt(track.best)) +
-         listing(run.solution_of(track.best));
+  const Id leader = run.ledger().leader_of(track.id);
+  if (leader == 0) return "\n## Best so far\n\nNo candidate has passed yet.\n";
+  return "\n## Best so far\n\n" + feedback_on(run, run.ledger().attempt(leader)) + listing(run.solution_of(leader));
 }
 
 std::string history_section(Run& run, const Track& track) {
@@ -164,9 +164,9 @@ fs::path prepare_work_folder(Run& run, const WorkerRecord& worker) {
   for (const char* name : {"definition.json", "workload.jsonl"}) {
     write_file(folder / "problem" / name, read_text(problem.directory / name));
   }
-  const fs::path best = folder / "best" / std::to_string(track.best);
-  if (track.best != 0 && !fs::exists(best))
-    write_solution(run.solution_of(track.best), best);  // it may be edited there
+  const Id leader = run.ledger().leader_of(track.id);
+  const fs::path best = folder / "best" / std::to_string(leader);
+  if (leader != 0 && !fs::exists(best)) write_solution(run.solution_of(leader), best);  // it may be edited there
   for (const Source& document : references_for(run, track.language))
     write_file(folder / document.path, document.content);
   return folder;

@@ -20,7 +20,8 @@ class Shelf {
       offer([&] { return load_solution(file, problem.definition); }, "templates/" + file.filename().string());
     }
     offer([&] { return builtin_template(problem.definition, device_); }, "the reference");
-    if (track.best != 0) offer([&] { return run.solution_of(track.best); }, "the best kernel");
+    const Id leader = run.ledger().leader_of(track.id);
+    if (leader != 0) offer([&] { return run.solution_of(leader); }, "the best kernel");
   }
 
   [[nodiscard]] const std::vector<Tunable>& kernels() const { return kernels_; }
