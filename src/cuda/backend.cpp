@@ -4,6 +4,7 @@
 #include "cuda/check.h"
 #include "cuda/device.h"
 #include "cuda/launcher.h"
+#include "cuda/router.h"
 #include "moe/tuning_table.h"
 
 namespace wd::cuda {
@@ -25,6 +26,18 @@ class CudaBackend final : public Backend {
   void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
   void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
   void select(const SelectStep& step) override { launch_select(launcher_, step); }
+
+  void route(const RouteStep& step) override {
+    if (step.logits.x.dtype != WD_BF16 || step.logits.weights.dtype != WD_BF16) {
+      Backend::route(step);
+      return;
+    }
+    RouteStep in_bf16 = step;
+    if (step.gate && step.gate->weights.dtype != WD_BF16) in_bf16.gate.reset();
+    launch_router_matmul(launcher_, in_bf16);
+    launch_select(launcher_, in_bf16);
+    if (step.gate && !in_bf16.gate) linear(*step.gate);
+  }
 
   void experts(const ExpertsStep& step) override {
     const Tuning tuning = tuning_ ? *tuning_ : tabled_tuning(step, current_card);

@@ -1,103 +1,90 @@
-// From logits to ids and routing weights. A warp owns a token; lane l looks after experts l, l + 32, and so on.
-#include "cuda/launcher.h"
-#include "cuda/ptx.cuh"
-#include "moe/routing.h"
+// From logits to ids and routing weights. A block owns a token.
+#include "cuda/router.h"
+#include "cuda/router_choice.cuh"
+#include "moe/router_split.h"
 
 namespace wd::cuda {
 namespace {
 
-// Zeroes the keys outside the best groups. Lane g scores group g.
-__device__ void keep_best_groups(const Router& router, uint32_t* keys) {
-  const int size = router.experts / router.groups;
-  const int lane = lane_index();
-  uint32_t group_key = 0;
-  __syncwarp();
-  if (lane < router.groups) {
-    uint32_t best = 0;
-    uint32_t second = 0;
-#pragma unroll 8
-    for (int i = 0; i < size; ++i) {
-      const uint32_t key = keys[lane * size + i];
-      second = max(second, min(best, key));
-      best = max(best, key);
+__device__ __forceinline__ void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Logits that lie in memory as they are.
+struct WholeLogits {
+  [[nodiscard]] __device__ __forceinline__ bool finish_gate() const { return false; }
+  __device__ __forceinline__ void prepare(const Choice&, unsigned) const {}
+  [[nodiscard]] __device__ __forceinline__ float logit(const Choice& choice, unsigned expert) const {
+    return choice.logits.load(blockIdx.x, expert);
+  }
+};
+
+// What router_matmul leaves.
+struct PartialSums {
+  Rows sums;
+  RouterSplit split;
+  Rows gate;
+
+  [[nodiscard]] __device__ __forceinline__ float total(unsigned expert) const {
+    const float* first = sums.row<float>(blockIdx.x) + split.sum_index(expert, 0);
+    float parts[RouterSplit::kMostSlices];
+#pragma unroll
+    for (int i = 0; i < RouterSplit::kMostSlices; ++i) {
+      parts[i] = i == 0 || i < split.slices ? first[i * RouterSplit::kRunExperts] : 0;
     }
-    group_key = router.group_score == WD_GROUP_MAX ? best : rank_key(value_of_key(best) + value_of_key(second));
+    const auto four = [&](int i) { return (parts[i] + parts[i + 1]) + (parts[i + 2] + parts[i + 3]); };
+    static_assert(RouterSplit::kMostSlices == 16);
+    return (four(0) + four(4)) + (four(8) + four(12));
   }
-  int ahead = 0;
-  for (int group = 0; group < router.groups; ++group) {
-    const uint32_t other = __shfl_sync(kAllLanes, group_key, group);
-    ahead += other > group_key || (other == group_key && group < lane);
-  }
-  const uint32_t kept = __ballot_sync(kAllLanes, ahead < router.kept_groups);
-  __syncwarp();
-  for (int expert = lane; expert < router.experts; expert += kWarpSize) {
-    if ((kept >> (expert / size) & 1U) == 0) keys[expert] = 0;
-  }
-}
 
-// Removes the best key and returns its expert, the lowest of equals.
-__device__ int take_best(uint32_t* keys, int experts) {
-  uint32_t best = 0;
-  uint32_t best_expert = 0;
-#pragma unroll 4
-  for (int expert = lane_index(); expert < experts; expert += kWarpSize) {
-    const uint32_t key = keys[expert];
-    if (key > best) best = key, best_expert = expert;
+  // The grid's second row, if it has one, is for the shared expert's gate.
+  [[nodiscard]] __device__ __forceinline__ bool finish_gate() const {
+    if (blockIdx.y == 0) return false;
+    if (threadIdx.x == 0) *gate.row<float>(blockIdx.x) = sigmoid(total(split.runs * RouterSplit::kRunExperts));
+    return true;
   }
-  const uint32_t overall = __reduce_max_sync(kAllLanes, best);
-  const int winner = __reduce_min_sync(kAllLanes, best == overall ? best_expert : ~0U);
-  if (winner % kWarpSize == lane_index()) keys[winner] = 0;
-  return winner;
-}
+  __device__ __forceinline__ void prepare(const Choice& choice, unsigned expert) const {
+    if (choice.router.logit_bias != nullptr) prefetch_line_to_l2(choice.router.logit_bias + expert);
+  }
+  [[nodiscard]] __device__ __forceinline__ float logit(const Choice& choice, unsigned expert) const {
+    const Router& router = choice.router;
+    const float bias = router.logit_bias == nullptr ? 0 : router.logit_bias[expert];
+    return rounded(total(expert) + bias, router.logit_dtype);
+  }
+};
 
-__global__ void __launch_bounds__(kWarpSize) select_experts(const __grid_constant__ SelectStep step) {
-  __shared__ float logits[WD_MAX_EXPERTS];
-  __shared__ uint32_t keys[WD_MAX_EXPERTS];
+template <bool Plain, class Source>
+__global__ void __launch_bounds__(WD_MAX_EXPERTS, 1)
+    select_experts(const __grid_constant__ Choice choice, const __grid_constant__ Source source) {
+  __shared__ ChoiceBoard board;
+  const unsigned expert = min(threadIdx.x, choice.router.experts - 1U);
+  const float* biases = Plain ? nullptr : choice.router.selection_bias;
+  // L2 is coherent, so these are right even if an earlier kernel is still writing the biases.
+  if (biases != nullptr) prefetch_line_to_l2(biases + expert);
+  source.prepare(choice, expert);
+  const Chooser<Plain> chooser(choice, board, threadIdx.x, blockDim.x);
   wait_for_earlier_kernels();
   release_next_kernel();
-  const Router& router = step.router;
-  const int token = blockIdx.x;
-  const int lane = lane_index();
+  if (source.finish_gate()) return;
+  const float bias = biases == nullptr ? 0 : biases[expert];
+  chooser.choose(blockIdx.x, source.logit(choice, expert), bias);
+}
 
-  uint32_t largest_key = 0;
-#pragma unroll 4
-  for (int expert = lane; expert < router.experts; expert += kWarpSize) {
-    logits[expert] = step.logits.load(token, expert);
-    keys[expert] = rank_key(logits[expert]);
-    largest_key = max(largest_key, keys[expert]);
-  }
-  const float largest = value_of_key(__reduce_max_sync(kAllLanes, largest_key));
-  float total = 0;
-  if (uses_softmax(router)) {
-    for (int expert = lane; expert < router.experts; expert += kWarpSize) total += expf(logits[expert] - largest);
-    total = warp_sum(total);
-  }
-  if (!ranks_logits(router)) {
-#pragma unroll 4
-    for (int expert = lane; expert < router.experts; expert += kWarpSize) {
-      const float bias = router.selection_bias == nullptr ? 0 : router.selection_bias[expert];
-      keys[expert] = rank_key(score_of(router, logits[expert], largest, total) + bias);
-    }
-  }
-  if (router.groups > 1) keep_best_groups(router, keys);
-
-  int chosen = 0;  // lane j holds slot j
-  for (int slot = 0; slot < step.top_k; ++slot) {
-    const int winner = take_best(keys, router.experts);
-    if (slot == lane) chosen = winner;
-  }
-  __syncwarp();
-  const float score = lane < step.top_k ? score_of(router, logits[chosen], largest, total) : 0.0F;
-  const float chosen_total = warp_sum(score);
-  if (lane >= step.top_k) return;
-  step.ids.store_id(token, lane, chosen);
-  step.routing_weights.store(token, lane, routing_weight(router, score, chosen_total));
+template <class Source>
+void launch_from(Launcher& launcher, const SelectStep& step, const Source& source, bool with_gate) {
+  const Choice choice = Choice::of(step);
+  launcher.launch(choice.plain() ? select_experts<true, Source> : select_experts<false, Source>,
+                  {dim3(step.tokens, with_gate ? 2 : 1), ceil_div(step.router.experts, kWarpSize)}, choice, source);
 }
 
 }  // namespace
 
-void launch_select(Launcher& launcher, const SelectStep& step) {
-  launcher.launch(select_experts, {dim3(step.tokens), 1}, step);
+void launch_select(Launcher& launcher, const SelectStep& step) { launch_from(launcher, step, WholeLogits{}, false); }
+
+void launch_select(Launcher& launcher, const RouteStep& step) {
+  const PartialSums sums{step.partial_sums, RouterSplit::of(step.logits.outputs, step.logits.hidden),
+                         step.gate ? step.gate->out : Rows{}};
+  launch_from(launcher, step.choice, sums, step.gate.has_value());
 }
 
 }  // namespace wd::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "moe/ring_plan.h"
+#include "moe/router_split.h"
 
 namespace wd {
 namespace {
@@ -16,7 +17,8 @@ int chunk_tokens(int64_t tokens, int top_k) {
 // The workspace, cut into tensors. With a null base it only counts bytes.
 struct Scratch {
   size_t bytes = 0;
-  Rows x{}, logits{}, ids{}, routing_weights{}, neurons{}, pair_outputs{}, shared_gate{}, shared_neurons{}, shared_y{};
+  Rows logits{}, partial_sums{}, ids{}, routing_weights{};
+  Rows x{}, neurons{}, pair_outputs{}, shared_gate{}, shared_neurons{}, shared_y{};
 
   Scratch(const Block& block, int64_t tokens, int top_k, void* base) {
     const auto take = [&](int64_t rows, int64_t columns, wd_dtype dtype) {
@@ -32,6 +34,7 @@ struct Scratch {
     }
     if (block.router) {
       logits = take(tokens, block.router->experts, WD_F32);
+      partial_sums = take(tokens, RouterSplit::most_token_sums(block.router->experts), WD_F32);
       ids = take(tokens, top_k, WD_I32);
       routing_weights = take(tokens, top_k, WD_F32);
     }
@@ -48,22 +51,46 @@ struct Chunk {
   Rows x, logits, ids, routing_weights, y;
 };
 
-void route(Backend& backend, const Router& router, int top_k, const Scratch& scratch, Chunk& chunk) {
-  if (chunk.logits.data == nullptr) {
-    chunk.logits = scratch.logits;
-    backend.linear({.tokens = chunk.tokens,
-                    .outputs = router.experts,
-                    .hidden = router.hidden,
+std::optional<LinearStep> gate_step(const Block& block, const Scratch& scratch, const Chunk& chunk) {
+  if (!block.shared || block.shared_gate.data == nullptr) return std::nullopt;
+  return LinearStep{.tokens = chunk.tokens,
+                    .outputs = 1,
+                    .hidden = block.shared->hidden,
                     .x = chunk.x,
-                    .weights = router.weights,
-                    .bias = router.logit_bias,
-                    .rounding = router.logit_dtype,
-                    .apply_sigmoid = false,
-                    .out = chunk.logits});
+                    .weights = block.shared_gate,
+                    .bias = nullptr,
+                    .rounding = WD_F32,
+                    .apply_sigmoid = true,
+                    .out = scratch.shared_gate};
+}
+
+// Works out what the batch does not bring of the routing, and the shared expert's gate.
+void route(Backend& backend, const Block& block, int top_k, const Scratch& scratch, Chunk& chunk) {
+  const std::optional<LinearStep> gate = gate_step(block, scratch, chunk);
+  if (block.router) {
+    const Router& router = *block.router;
+    if (chunk.ids.data == nullptr) chunk.ids = scratch.ids;
+    if (chunk.routing_weights.data == nullptr) chunk.routing_weights = scratch.routing_weights;
+    const Rows logits = chunk.logits.data != nullptr ? chunk.logits : scratch.logits;
+    const SelectStep choice{router, chunk.tokens, top_k, logits, chunk.ids, chunk.routing_weights};
+    if (chunk.logits.data == nullptr) {
+      backend.route({.logits = {.tokens = chunk.tokens,
+                                .outputs = router.experts,
+                                .hidden = router.hidden,
+                                .x = chunk.x,
+                                .weights = router.weights,
+                                .bias = router.logit_bias,
+                                .rounding = router.logit_dtype,
+                                .apply_sigmoid = false,
+                                .out = logits},
+                     .choice = choice,
+                     .gate = gate,
+                     .partial_sums = scratch.partial_sums});
+      return;
+    }
+    backend.select(choice);
   }
-  if (chunk.ids.data == nullptr) chunk.ids = scratch.ids;
-  if (chunk.routing_weights.data == nullptr) chunk.routing_weights = scratch.routing_weights;
-  backend.select({router, chunk.tokens, top_k, chunk.logits, chunk.ids, chunk.routing_weights});
+  if (gate) backend.linear(*gate);
 }
 
 Rows as_aligned_bf16(Backend& backend, const Chunk& chunk, int hidden, const Rows& spare) {
@@ -77,17 +104,6 @@ Rows as_aligned_bf16(Backend& backend, const Chunk& chunk, int hidden, const Row
 // Leaves the result in FP32, so that the block's output is rounded once.
 void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const Scratch& scratch, const Chunk& chunk,
                 const Rows& x) {
-  if (gate.data != nullptr) {
-    backend.linear({.tokens = chunk.tokens,
-                    .outputs = 1,
-                    .hidden = shared.hidden,
-                    .x = chunk.x,
-                    .weights = gate,
-                    .bias = nullptr,
-                    .rounding = WD_F32,
-                    .apply_sigmoid = true,
-                    .out = scratch.shared_gate});
-  }
   backend.experts({.experts = shared,
                    .tokens = chunk.tokens,
                    .top_k = 1,
@@ -118,7 +134,7 @@ void run_block(Backend& backend, const Block& block, const Batch& batch, void* w
                 .ids = batch.ids.from(first),
                 .routing_weights = batch.routing_weights.from(first),
                 .y = batch.y.from(first)};
-    if (block.router) route(backend, *block.router, batch.top_k, scratch, chunk);
+    route(backend, block, batch.top_k, scratch, chunk);
     if (!block.experts) continue;
     const Rows x = as_aligned_bf16(backend, chunk, block.hidden(), scratch.x);
     if (block.shared) run_shared(backend, *block.shared, block.shared_gate, scratch, chunk, x);

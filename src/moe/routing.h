@@ -31,20 +31,27 @@ WD_HOST_DEVICE Real score_of(const Router& router, Real logit, Real largest, Rea
 
 // An integer that orders as the value does. NaN ranks with -infinity, and 0 is left free to mean "not a candidate".
 WD_HOST_DEVICE uint32_t rank_key(float value) {
+#ifdef __CUDA_ARCH__
+  const uint32_t bits = bits_of(fmaxf(value + 0.0F, -INFINITY));
+#else
   const bool is_nan = (bits_of(value) & 0x7fffffffU) > kFloatInfinityBits;
   const uint32_t bits = is_nan ? kFloatInfinityBits | 0x80000000U : bits_of(value + 0.0F);  // -0 ties with 0
-  return (bits & 0x80000000U) != 0 ? ~bits : bits | 0x80000000U;
+#endif
+  return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
 }
 
 WD_HOST_DEVICE float value_of_key(uint32_t key) {
   return float_from_bits((key & 0x80000000U) != 0 ? key & 0x7fffffffU : ~key);
 }
 
+WD_HOST_DEVICE bool divides_by_chosen(const Router& router) {
+  return router.renormalize || router.scoring == WD_SCORE_TOPK_SOFTMAX;
+}
+
 // `chosen_total` is the sum of the token's chosen scores.
 template <class Real>
 WD_HOST_DEVICE Real routing_weight(const Router& router, Real score, Real chosen_total) {
-  const bool divides = router.renormalize || router.scoring == WD_SCORE_TOPK_SOFTMAX;
-  return (divides ? score / (chosen_total + kRenormalizeEpsilon) : score) * router.scale;
+  return (divides_by_chosen(router) ? score / (chosen_total + kRenormalizeEpsilon) : score) * router.scale;
 }
 
 }  // namespace wd

@@ -104,6 +104,19 @@ TEST_P(Families, SharedGateInEveryDtype) {
   }
 }
 
+// On the GPU a BF16 gate is one more row of the router's matmul.
+TEST_P(Families, SharedGateBesideTheRouter) {
+  for (const auto& [experts, hidden] : {std::pair{5, 72}, {32, 1032}, {48, 2048}}) {
+    for (const wd_dtype dtype : {WD_BF16, WD_F32}) {
+      Layer layer(ExpertsSpec{.experts = experts, .hidden = hidden, .intermediate = 8});
+      layer.add_router({.experts = experts, .hidden = hidden, .logit_bias = true});
+      layer.add_shared(random_experts({.experts = 1, .hidden = hidden, .intermediate = 16, .seed = 2}));
+      layer.add_shared_gate(dtype);
+      for (const int count : {1, 43}) check(layer, {.count = count, .y_dtype = WD_F32});
+    }
+  }
+}
+
 TEST_P(Families, SharedExpertServesTokensWithNoRoutedOne) {
   Layer layer(ExpertsSpec{});
   layer.add_shared(random_experts({.experts = 1, .seed = 2}));

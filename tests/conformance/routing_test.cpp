@@ -1,5 +1,6 @@
 // wd_route: every rule against the oracle, and literal values for the arithmetic that the oracle shares.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "support/fixture.h"
@@ -140,6 +141,39 @@ TEST_P(Routing, TiesGoToTheLowestId) {
   EXPECT_EQ(route_one(variant(), grouped, std::vector<float>(64, 1), 8).ids_of(0), run_of(0, 8));
 }
 
+// The GPU first drops the experts that k of 32 lanes beat. These rows let few go, or none.
+TEST_P(Routing, TheBestMayShareOneLaneOrOneWarp) {
+  const Layer layer(RouterSpec{.experts = 1024, .renormalize = true});
+  std::vector<float> by_lane(1024);
+  std::vector<float> by_warp(1024);
+  for (int expert = 0; expert < 1024; ++expert) {
+    const int warp = expert / 32;
+    by_lane[expert] = float(expert % 32 * 32 + warp) / 64;
+    by_warp[expert] = float(-expert) / 64;
+  }
+  for (const int top_k : {1, 9, 32}) {
+    Ids last_lane(top_k);
+    for (int slot = 0; slot < top_k; ++slot) last_lane[slot] = 1023 - 32 * slot;
+    EXPECT_EQ(route_one(variant(), layer, by_lane, top_k).ids_of(0), last_lane);
+    EXPECT_EQ(route_one(variant(), layer, by_warp, top_k).ids_of(0), run_of(0, top_k));
+    EXPECT_EQ(route_one(variant(), layer, std::vector<float>(1024, kNan), top_k).ids_of(0), run_of(0, top_k));
+  }
+}
+
+TEST_P(Routing, OneNanLogitRanksLastAndSpoilsTheSoftmax) {
+  for (const int experts : {8, 40}) {
+    for (const bool renormalize : {false, true}) {
+      std::vector<float> logits(experts, -1);
+      logits[1] = kNan;
+      logits[experts - 1] = 3;
+      const Tokens tokens =
+          route_one(variant(), Layer(RouterSpec{.experts = experts, .renormalize = renormalize}), logits, 3);
+      EXPECT_EQ(tokens.ids_of(0), (Ids{experts - 1, 0, 2}));
+      EXPECT_TRUE(std::isnan(tokens.weights.load(0, 0))) << experts << " experts";
+    }
+  }
+}
+
 TEST_P(Routing, SaturatedScoresStillRankByLogit) {
   const Layer layer(RouterSpec{.experts = 4, .scoring = WD_SCORE_SIGMOID});
   EXPECT_EQ(route_one(variant(), layer, {30, 40, 60, 50}, 2).ids_of(0), (Ids{2, 3}));
@@ -210,6 +244,27 @@ TEST_P(Routing, MatmulAtAwkwardSizes) {
     const Layer layer(RouterSpec{.experts = experts, .hidden = hidden, .scoring = WD_SCORE_SIGMOID});
     for (const int count : {1, 5, hidden > 100 ? 17 : 67})
       check(layer, {.count = count, .top_k = std::min(experts, 6)});
+  }
+}
+
+// The GPU's tiles change with the number of tokens, and its loads with the alignment.
+TEST_P(Routing, BitsDependOnNeitherBatchNorAlignment) {
+  for (const auto& [experts, hidden] : {std::pair{8, 4096}, {32, 2880}, {128, 2048}, {250, 7168}, {20, 9000}}) {
+    const Runner runner(variant(), Layer(RouterSpec{.experts = experts, .hidden = hidden, .renormalize = true}));
+    const Tokens all = random_tokens(runner.layer, {.count = 64, .top_k = 4});
+    check(runner, all);
+    for (const auto& [count, offset] : {std::pair{1, 0}, {3, 1}, {8, 0}, {9, 0}, {17, 0}, {33, 0}, {33, 1}}) {
+      const Tokens some =
+          random_tokens(runner.layer, {.count = count, .top_k = 4, .padding = offset, .offset = offset});
+      for (int token = 0; token < count; ++token) {
+        std::copy_n(all.x.row<uint16_t>(63 - token), hidden, some.x.row<uint16_t>(token));
+      }
+      runner.run(some);
+      for (int token = 0; token < count; ++token) {
+        ASSERT_EQ(some.ids_of(token), all.ids_of(63 - token)) << describe(runner.layer, some);
+        ASSERT_EQ(row_of(some.weights, token, 4), row_of(all.weights, 63 - token, 4)) << describe(runner.layer, some);
+      }
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <string>
 
+#include "moe/router_split.h"
 #include "moe/validate.h"
 #include "support/layer.h"
 #include "support/text.h"
@@ -39,6 +40,10 @@ class Recorder final : public Backend {
     steps += "select ";
     writes(step.ids, step.tokens, step.top_k);
     writes(step.routing_weights, step.tokens, step.top_k);
+  }
+  void route(const RouteStep& step) override {
+    writes(step.partial_sums, step.logits.tokens, RouterSplit::most_token_sums(step.logits.outputs));
+    Backend::route(step);
   }
   void experts(const ExpertsStep& step) override {
     steps += text("experts:", step.tokens, "x", step.top_k, " ");
@@ -87,8 +92,19 @@ TEST(BlockSteps, ScratchTensorsAreAlignedAndApart) {
   const Layer layer = whole_block({.experts = 7, .hidden = 24, .intermediate = 40}, WD_FORMAT_BF16);
   for (const int count : {1, 5, 64}) {
     const Recorder recorder(layer, {.count = count, .top_k = 3, .x_dtype = WD_F32}, false);
-    EXPECT_EQ(recorder.steps, text("linear select convert linear experts:", count, "x1 experts:", count, "x3 "));
+    EXPECT_EQ(recorder.steps, text("linear select linear convert experts:", count, "x1 experts:", count, "x3 "));
     EXPECT_EQ(recorder.most_writes_to_a_byte(), 1);
+  }
+}
+
+TEST(BlockSteps, TheRoutersSlicesCoverItsColumnsAndFitTheScratch) {
+  for (int hidden = 8; hidden <= WD_MAX_WIDTH; hidden += hidden < 20000 ? 8 : 8008) {
+    const RouterSplit split = RouterSplit::of(33, hidden);
+    ASSERT_EQ(split.slices, ceil_div(hidden, split.slice_columns)) << hidden;
+    ASSERT_LE(split.slices, RouterSplit::kMostSlices) << hidden;
+    ASSERT_LE(split.warps, RouterSplit::kMostWarps) << hidden;
+    const int last_of_gate = (split.runs + 1) * RouterSplit::kRunExperts - 1;
+    ASSERT_LT(split.sum_index(last_of_gate, split.slices - 1), RouterSplit::most_token_sums(33)) << hidden;
   }
 }
 
