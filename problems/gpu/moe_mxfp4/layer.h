@@ -1,4 +1,4 @@
-// The problem's tensors as a call of warpdecode. The library's folder must be in LD_LIBRARY_PATH.
+// The problem's tensors as a call of warpdecode, whose folder must be in LD_LIBRARY_PATH.
 #pragma once
 
 #include <cuda_runtime.h>

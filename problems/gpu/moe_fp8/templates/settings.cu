@@ -2,22 +2,20 @@
 // `warpdecode tune --from RUN_DIR` takes the winners into a tuning table.
 #include "layer.h"
 
-constexpr int ring_stage = kAuto;        // tune: kAuto 16 24 48 64
-constexpr int ring_size = kAuto;         // tune: kAuto 96 128 160
-constexpr int ring_group_pairs = kAuto;  // tune: kAuto 8 16
-constexpr int ring_owned = kAuto;        // tune: kAuto 0 1
-constexpr int ring_up_tiles = kAuto;     // tune: kAuto 1 2
-constexpr int ring_down_tiles = kAuto;   // tune: kAuto 1 2
-constexpr int ring_head = kAuto;         // tune: kAuto 0 32 128
-constexpr int ring_inputs = kAuto;       // tune: kAuto 16 48 96
+constexpr int prefetch = kAuto;     // tune: kAuto 0 4 8 16
+constexpr int head = kAuto;         // tune: kAuto 0 24 96
+constexpr int direct_up = kAuto;    // tune: kAuto 0 1
+constexpr int direct_down = kAuto;  // tune: kAuto 0 1
+constexpr int bundle_log2 = kAuto;  // tune: kAuto 0 1 2
+constexpr int up_spread = kAuto;    // tune: kAuto 384 1536
+constexpr int down_slots = kAuto;   // tune: kAuto 384 1536
 
 extern "C" void run(const wf_call* call) {
-  run_layer(call, {{"ring_stage", ring_stage},
-                   {"ring_size", ring_size},
-                   {"ring_group_pairs", ring_group_pairs},
-                   {"ring_owned", ring_owned},
-                   {"ring_up_tiles", ring_up_tiles},
-                   {"ring_down_tiles", ring_down_tiles},
-                   {"ring_head", ring_head},
-                   {"ring_inputs", ring_inputs}});
+  run_layer(call, {{"prefetch", prefetch},
+                   {"head", head},
+                   {"direct_up", direct_up},
+                   {"direct_down", direct_down},
+                   {"bundle_log2", bundle_log2},
+                   {"up_spread", up_spread},
+                   {"down_slots", down_slots}});
 }

@@ -2,22 +2,22 @@
 // `warpdecode tune --from RUN_DIR` takes the winners into a tuning table.
 #include "layer.h"
 
-constexpr int ring_stage = kAuto;        // tune: kAuto 16 24 48 64
-constexpr int ring_size = kAuto;         // tune: kAuto 96 128 160
-constexpr int ring_group_pairs = kAuto;  // tune: kAuto 8 16
-constexpr int ring_owned = kAuto;        // tune: kAuto 0 1
-constexpr int ring_up_tiles = kAuto;     // tune: kAuto 1 2
-constexpr int ring_down_tiles = kAuto;   // tune: kAuto 1 2
-constexpr int ring_head = kAuto;         // tune: kAuto 0 32 128
-constexpr int ring_inputs = kAuto;       // tune: kAuto 16 48 96
+constexpr int ring_window = kAuto;      // tune: kAuto 32 48 96
+constexpr int ring_stage = kAuto;       // tune: kAuto 16 24 48
+constexpr int ring_inputs = kAuto;      // tune: kAuto 12 50
+constexpr int head = kAuto;             // tune: kAuto 0 24 96
+constexpr int ring_up_tiles = kAuto;    // tune: kAuto 1 2
+constexpr int ring_down_tiles = kAuto;  // tune: kAuto 1 2
+constexpr int ring_strip_cost = kAuto;  // tune: kAuto 0 4 8
+constexpr int burst = kAuto;            // tune: kAuto 0 1
 
 extern "C" void run(const wf_call* call) {
-  run_layer(call, {{"ring_stage", ring_stage},
-                   {"ring_size", ring_size},
-                   {"ring_group_pairs", ring_group_pairs},
-                   {"ring_owned", ring_owned},
+  run_layer(call, {{"ring_window", ring_window},
+                   {"ring_stage", ring_stage},
+                   {"ring_inputs", ring_inputs},
+                   {"head", head},
                    {"ring_up_tiles", ring_up_tiles},
                    {"ring_down_tiles", ring_down_tiles},
-                   {"ring_head", ring_head},
-                   {"ring_inputs", ring_inputs}});
+                   {"ring_strip_cost", ring_strip_cost},
+                   {"burst", burst}});
 }
