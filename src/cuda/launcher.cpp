@@ -30,10 +30,8 @@ PreparedKernel prepare(const void* kernel, const Grid& grid, int device, const G
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const int most = gpu.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "preparing a kernel");
-  if (grid.takes_all_shared_memory) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-          "preparing a kernel");
-  }
+  const int percent = grid.takes_all_shared_memory ? cudaSharedmemCarveoutMaxShared : grid.shared_percent;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent), "preparing a kernel");
   return {kernel, device, attributes.ptxVersion >= 90};
 }
 

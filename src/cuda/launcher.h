@@ -16,6 +16,7 @@ struct Grid {
   // Blocks of two kernels can share a multiprocessor only if it need not divide its L1 anew. The same for every launch.
   bool takes_all_shared_memory = false;
   bool cooperative = false;  // all blocks run at once
+  int shared_percent = -1;   // of L1, where less than all is wanted; -1 leaves it to the driver
 };
 
 // Puts one call's kernels on its stream. Where the code allows, each may start while the one before it drains, so

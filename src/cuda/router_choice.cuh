@@ -60,93 +60,94 @@ __device__ __forceinline__ float rounded(float value, wd_dtype dtype) {
   return dtype == WD_BF16 ? bf16_to_float(narrowed(value, dtype)) : f16_to_float(narrowed(value, dtype));
 }
 
+// Makes the compiler work an address out here, and not where it is used.
+template <class T>
+__device__ __forceinline__ T* ready(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 struct alignas(16) ChoiceBoard {
   uint32_t lane_best[kWarpSize];  // the best key among experts l, l + 32, and so on
-  float chosen_scores[WD_MAX_TOP_K];
   uint64_t groups[kMaxGroups];
+  uint64_t chosen[WD_MAX_TOP_K];
   uint64_t finalists[WD_MAX_EXPERTS];
   uint32_t keys[WD_MAX_EXPERTS];
+  float scores[WD_MAX_EXPERTS];
   uint32_t warp_best[kWarpSize];
   float warp_totals[kWarpSize];
+  uint32_t least_key;
   int finalist_count;
 };
 
-// Every one of `threads` threads, E rounded up to whole warps, makes one and calls choose().
+// The block has E threads, rounded up to whole warps. Each makes one of these and calls choose().
 template <bool Plain>
 class Chooser {
  public:
   // Touches no global memory, so it can run before the logits exist.
-  __device__ __forceinline__ Chooser(const Choice& choice, ChoiceBoard& board, unsigned expert, unsigned threads)
-      : choice_(choice), router_(choice.router), board_(board), expert_(expert), threads_(threads) {
-    if (expert < kWarpSize) board.lane_best[expert] = 0, board.chosen_scores[expert] = 0, board.groups[expert] = 0;
-    if (expert == 0) board.finalist_count = 0;
-    board.finalists[expert] = 0;
-    sync();
+  __device__ __forceinline__ Chooser(const Choice& choice, ChoiceBoard& board, unsigned token)
+      : choice_(choice),
+        router_(choice.router),
+        board_(board),
+        id_(ready(choice.ids.row<uint8_t>(token) + threadIdx.x * (choice.ids.dtype == WD_I64 ? 8 : 4))),
+        weight_(ready(choice.routing_weights.row<uint8_t>(token) +
+                      threadIdx.x * (choice.routing_weights.dtype == WD_F32 ? 4 : 2))) {
+    if (threadIdx.x < kWarpSize) board.lane_best[threadIdx.x] = 0, board.groups[threadIdx.x] = 0;
+    if (threadIdx.x == 0) board.finalist_count = 0;
+    board.finalists[threadIdx.x] = 0;
+    __syncthreads();
   }
 
   // A thread past the last expert passes the values of any real one.
-  __device__ __forceinline__ void choose(int token, float logit, float selection_bias) const {
+  __device__ __forceinline__ void choose(float logit, float selection_bias) const {
     uint32_t key = exists() ? rank_key(logit) : 0;
-    float score = 0;
     if constexpr (!Plain) {
-      score = score_among_all(logit, key);
+      const float score = board_.scores[threadIdx.x] = score_among_all(logit, key);
       if (!choice_.by_logit && exists()) key = rank_key(score + selection_bias);
       if (router_.groups > 1 && !in_kept_group(key)) key = 0;
     }
-    const Heat heat = run_heat(key, Plain && isnan(logit));
-    if constexpr (Plain) {
-      const float largest = value_of_key(__reduce_max_sync(kAllLanes, heat.lane_best));
-      score = __expf(logit - (heat.spoilt ? NAN : largest));
+    bool spoilt = Plain && isnan(logit);  // one NaN makes all of a softmax NaN
+    uint64_t entry = entry_of(key, threadIdx.x);
+    int finalists = router_.experts;
+    if (blockDim.x == kWarpSize) {
+      board_.finalists[threadIdx.x] = entry;
+      spoilt = __syncthreads_or(spoilt) != 0;
+    } else {
+      if (may_be_chosen(key, spoilt)) board_.finalists[increment_shared(&board_.finalist_count)] = entry;
+      __syncthreads();
+      finalists = board_.finalist_count;
+      entry = board_.finalists[threadIdx.x];
     }
-    int slot = WD_MAX_TOP_K;
-    if (heat.passed) {
-      slot = rank_among<16>(board_.finalists, heat.finalists, entry_of(key, expert_));
-      if (slot < choice_.top_k) board_.chosen_scores[slot] = score;
+    // The list's order varies from run to run; the ranks within it do not.
+    if (static_cast<int>(threadIdx.x) < finalists) {
+      const int slot = rank_among<16>(board_.finalists, finalists, entry);
+      if (slot < choice_.top_k) board_.chosen[slot] = entry;
     }
-    sync();
-    if (slot < choice_.top_k) store(token, slot, score);
+    __syncthreads();
+    if (threadIdx.x < kWarpSize) store_slot(spoilt);
   }
 
  private:
-  static constexpr int kBarrier = 1;
-
-  struct Heat {
-    bool passed;
-    bool spoilt;  // in any thread
-    int finalists;
-    uint32_t lane_best;
-  };
-
-  [[nodiscard]] __device__ __forceinline__ bool exists() const { return static_cast<int>(expert_) < router_.experts; }
-  [[nodiscard]] __device__ __forceinline__ int lane() const { return expert_ % kWarpSize; }
-  [[nodiscard]] __device__ __forceinline__ int warp() const { return expert_ / kWarpSize; }
-  [[nodiscard]] __device__ __forceinline__ int warps() const { return threads_ / kWarpSize; }
-
-  __device__ __forceinline__ void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads_) : "memory");
+  [[nodiscard]] __device__ __forceinline__ bool exists() const {
+    return static_cast<int>(threadIdx.x) < router_.experts;
   }
-  [[nodiscard]] __device__ __forceinline__ bool sync_and_any(bool value) const {
-    uint32_t any;
-    asm volatile(
-        "{ .reg .pred own, any; setp.ne.u32 own, %1, 0; bar.red.or.pred any, %2, %3, own; selp.u32 %0, 1, 0, any; }"
-        : "=r"(any)
-        : "r"(static_cast<int>(value)), "n"(kBarrier), "r"(threads_)
-        : "memory");
-    return any != 0;
-  }
+  static __device__ __forceinline__ int lane() { return lane_index(); }
+  static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
+  static __device__ __forceinline__ int warps() { return blockDim.x / kWarpSize; }
 
   [[nodiscard]] __device__ __forceinline__ float score_among_all(float logit, uint32_t key) const {
-    if (router_.scoring == WD_SCORE_SIGMOID) return sigmoid(logit);
+    if (router_.scoring == WD_SCORE_SIGMOID) return quick_sigmoid(logit);
     float largest = 0;
     float total = 1;
     if (uses_softmax(router_)) {
       const uint32_t best = __reduce_max_sync(kAllLanes, key);
       if (lane() == 0) board_.warp_best[warp()] = best;
-      sync();
+      __syncthreads();
       largest = value_of_key(__reduce_max_sync(kAllLanes, lane() < warps() ? board_.warp_best[lane()] : 0));
       total = warp_sum(exists() ? expf(logit - largest) : 0);
       if (lane() == 0) board_.warp_totals[warp()] = total;
-      sync();
+      __syncthreads();
       total = warp_sum(lane() < warps() ? board_.warp_totals[lane()] : 0);
     }
     return score_of(router_, logit, largest, total);
@@ -167,8 +168,8 @@ class Chooser {
     if (size == kWarpSize) {
       score_group(warp(), key, 0);
     } else {
-      board_.keys[expert_] = key;
-      sync();
+      board_.keys[threadIdx.x] = key;
+      __syncthreads();
 #pragma unroll 1
       for (int group = warp(); group < router_.groups; group += warps()) {
         uint32_t best = 0;
@@ -182,53 +183,60 @@ class Chooser {
         score_group(group, best, second);
       }
     }
-    sync();
-    const int own = choice_.group_size.divide(exists() ? expert_ : 0);
+    __syncthreads();
+    const int own = choice_.group_size.divide(exists() ? threadIdx.x : 0);
     return rank_among<8>(board_.groups, router_.groups, board_.groups[own]) < router_.kept_groups;
   }
 
-  // Lists the finalists. An expert that k of the 32 lanes' best keys beat cannot be chosen, which as a rule leaves few
-  // more than k. The list's order varies from run to run; the ranks within it do not.
-  [[nodiscard]] __device__ __forceinline__ Heat run_heat(uint32_t key, bool spoilt) const {
-    if (threads_ == kWarpSize) {
-      board_.finalists[expert_] = entry_of(key, expert_);
-      __syncwarp();
-      return {key != 0, __any_sync(kAllLanes, spoilt) != 0, router_.experts, key};
-    }
+  // False if k of the 32 lanes' best keys beat this one, which as a rule leaves few more than k experts. Also spreads
+  // `spoilt` over the block.
+  [[nodiscard]] __device__ __forceinline__ bool may_be_chosen(uint32_t key, bool& spoilt) const {
+    constexpr int kMostCountingWarps = 8;
+    // The first warp wins its ties, or a row of equal logits, as padding gives, would leave every expert.
+    if (warp() == 0 && key != 0) ++key;
     atomicMax(&board_.lane_best[lane()], key);
-    spoilt = sync_and_any(spoilt);
-    const uint32_t lane_best = board_.lane_best[lane()];
-    const bool passed = rank_among<kWarpSize>(board_.lane_best, kWarpSize, key) < choice_.top_k && key != 0;
-    if (passed) board_.finalists[increment_shared(&board_.finalist_count)] = entry_of(key, expert_);
-    sync();
-    return {passed, spoilt, board_.finalist_count, lane_best};
+    spoilt = __syncthreads_or(spoilt) != 0;
+    const auto passes = [&](uint32_t own) {
+      return rank_among<kWarpSize>(board_.lane_best, kWarpSize, own) < choice_.top_k;
+    };
+    if (warps() <= kMostCountingWarps) return passes(key) && key != 0;
+    // So many warps would queue for the ALUs, so one counts for all.
+    if (warp() == 0) {
+      const uint32_t best = board_.lane_best[lane()];
+      const uint32_t least = __reduce_min_sync(kAllLanes, passes(best) ? best : ~0U);
+      if (lane() == 0) board_.least_key = least;
+    }
+    __syncthreads();
+    return key >= board_.least_key && key != 0;
   }
 
-  __device__ __forceinline__ void store(int token, int slot, float score) const {
-    choice_.ids.store_id(token, slot, expert_);
-    float total = kRenormalizeEpsilon;
-    const float* scores = board_.chosen_scores;
-    int left = choice_.top_k;
-#pragma unroll 1
-    do {
-      total +=
-          ((scores[0] + scores[1]) + (scores[2] + scores[3])) + ((scores[4] + scores[5]) + (scores[6] + scores[7]));
-      scores += 8;
-    } while ((left -= 8) > 0);
-    const float weight = (Plain || choice_.divides ? __fdividef(score, total) : score) * router_.scale;
-    const Rows& weights = choice_.routing_weights;
-    if (weights.dtype == WD_F32) {
-      weights.row<float>(token)[slot] = weight;
-    } else {
-      weights.row<uint16_t>(token)[slot] = narrowed(weight, weights.dtype);
+  // Lane j of the first warp stores slot j.
+  __device__ __forceinline__ void store_slot(bool spoilt) const {
+    const bool used = lane() < choice_.top_k;
+    const uint64_t entry = board_.chosen[used ? lane() : 0];
+    const uint32_t expert = ~static_cast<uint32_t>(entry);
+    if (used && choice_.ids.dtype == WD_I64) *reinterpret_cast<int64_t*>(id_) = expert;
+    if (used && choice_.ids.dtype != WD_I64) *reinterpret_cast<uint32_t*>(id_) = expert;
+
+    const float largest = spoilt ? NAN : value_of_key(board_.chosen[0] >> 32);
+    const float score = Plain ? __expf(value_of_key(entry >> 32) - largest) : board_.scores[expert];
+    float total = used ? score : 0;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize && distance < choice_.top_k; distance *= 2) {
+      total += __shfl_xor_sync(kAllLanes, total, distance);
     }
+    const bool divides = Plain || choice_.divides;
+    const float weight = (divides ? __fdividef(score, total + kRenormalizeEpsilon) : score) * router_.scale;
+    const wd_dtype dtype = choice_.routing_weights.dtype;
+    if (used && dtype == WD_F32) *reinterpret_cast<float*>(weight_) = weight;
+    if (used && dtype != WD_F32) *reinterpret_cast<uint16_t*>(weight_) = narrowed(weight, dtype);
   }
 
   const Choice& choice_;
   const Router& router_;
   ChoiceBoard& board_;
-  unsigned expert_;
-  unsigned threads_;
+  uint8_t* id_;
+  uint8_t* weight_;
 };
 
 }  // namespace wd::cuda

@@ -9,17 +9,17 @@ namespace {
 
 constexpr int kTileTokens = 8;
 constexpr int kStepColumns = 32;
-constexpr int kSteps = RouterSplit::kWarpColumns / kStepColumns;
 
 struct Matmul {
   Rows weights;
   Rows x;
   Rows sums;
-  const uint8_t* gate;
+  uint8_t* gate;
   RouterSplit split;
   int experts;
   int tokens;
   int hidden;
+  unsigned gate_block = 0;
 };
 
 // Alignment changes how values are loaded and never how they are summed.
@@ -46,38 +46,39 @@ struct alignas(8 * RowTiles) LaneSums {
 };
 
 // The grid is (tiles of experts and then the gate, slices, tiles of tokens).
-template <int RowTiles, int TokenTiles, bool Aligned>
+template <int RowTiles, int TokenTiles, int Lines, bool Aligned>
 __global__ void __launch_bounds__(RouterSplit::kMostWarps* kWarpSize, 1)
     router_matmul(const __grid_constant__ Matmul step) {
+  constexpr int kWarpColumns = Lines * RouterSplit::kLineColumns;
+  constexpr int kSteps = kWarpColumns / kStepColumns;
   constexpr int kLaneRows = 2 * RowTiles;
   constexpr int kLaneTokens = 2 * TokenTiles;
   using Sums = LaneSums<RowTiles>;
   extern __shared__ __align__(16) uint8_t shared[];
   auto* partial = reinterpret_cast<Sums(*)[kLaneTokens][kWarpSize]>(shared);
+  // Early, which is safe since the selection touches nothing, and releases nothing, before its own wait.
+  release_next_kernel();
+  if (step.tokens == 0) return;  // never, but it keeps ptxas from moving the release below the address arithmetic
   const RouterSplit& split = step.split;
   const unsigned warp = threadIdx.x / kWarpSize;
   const unsigned lane = threadIdx.x % kWarpSize;
   const unsigned first_token = blockIdx.z * TokenTiles * kTileTokens;
-  const bool is_gate = step.gate != nullptr && blockIdx.x == gridDim.x - 1;
-  const unsigned first_row =
-      (is_gate ? split.runs * RouterSplit::kRunExperts : blockIdx.x * RowTiles * kTileRows) + lane / 4 * kLaneRows;
+  const bool is_gate = blockIdx.x == step.gate_block;
+  const unsigned first_row = (is_gate ? split.gate_row() : blockIdx.x * RowTiles * kTileRows) + lane / 4 * kLaneRows;
+  const Rows matrix{is_gate ? step.gate : step.weights.data, is_gate ? 0 : step.weights.stride, WD_BF16};
 
   // Rows and tokens past the end repeat the last one.
   const uint16_t* weights[kLaneRows];
   const uint16_t* x[TokenTiles];
 #pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) {
-    weights[i] = is_gate ? reinterpret_cast<const uint16_t*>(step.gate)
-                         : step.weights.row<uint16_t>(min(first_row + i, step.experts - 1U));
-  }
+  for (int i = 0; i < kLaneRows; ++i) weights[i] = matrix.row<uint16_t>(min(first_row + i, step.experts - 1U));
 #pragma unroll
   for (int i = 0; i < TokenTiles; ++i) {
     x[i] = step.x.row<uint16_t>(min(first_token + i * kTileTokens + lane / 4, step.tokens - 1U));
   }
   const unsigned end = min(step.hidden, (blockIdx.y + 1) * split.slice_columns);
-  unsigned base = blockIdx.y * split.slice_columns + warp * RouterSplit::kWarpColumns;
+  unsigned base = blockIdx.y * split.slice_columns + warp * kWarpColumns;
   wait_for_earlier_kernels();
-  release_next_kernel();
 
   float sums[RowTiles][TokenTiles][4] = {};
 #pragma unroll 1
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(RouterSplit::kMostWarps* kWarpSize, 1)
         mma(sums[tile % RowTiles][tile / RowTiles], low.z, high.z, low.w, high.w, tokens.z, tokens.w);
       }
     }
-  } while ((base += split.warps * RouterSplit::kWarpColumns) < end);
+  } while ((base += split.warps * kWarpColumns) < end);
 
 #pragma unroll
   for (int item = 0; item < kLaneTokens; ++item) {
@@ -141,12 +142,18 @@ __global__ void __launch_bounds__(RouterSplit::kMostWarps* kWarpSize, 1)
 }
 
 template <int RowTiles, int TokenTiles, bool Aligned = true>
-void launch_tiles_of(Launcher& launcher, const Matmul& step) {
-  const dim3 blocks(ceil_div(step.experts, RowTiles * kTileRows) + (step.gate != nullptr ? 1 : 0), step.split.slices,
+void launch_tiles_of(Launcher& launcher, Matmul step) {
+  step.gate_block = ceil_div(step.experts, RowTiles * kTileRows);
+  const dim3 blocks(step.gate_block + (step.gate != nullptr ? 1 : 0), step.split.slices,
                     ceil_div(step.tokens, TokenTiles * kTileTokens));
   const int warp_bytes = RowTiles * kTileRows * TokenTiles * kTileTokens * sizeof(float);
-  launcher.launch(router_matmul<RowTiles, TokenTiles, Aligned>,
-                  {blocks, step.split.warps, step.split.warps * warp_bytes}, step);
+  launcher.launch(step.split.warp_lines == 1 ? router_matmul<RowTiles, TokenTiles, 1, Aligned>
+                                             : router_matmul<RowTiles, TokenTiles, 2, Aligned>,
+                  {.blocks = blocks,
+                   .warps = step.split.warps,
+                   .shared_bytes = step.split.warps * warp_bytes,
+                   .shared_percent = kRouterSharedPercent},
+                  step);
 }
 
 bool aligned(const Rows& rows, int count) {
@@ -175,12 +182,12 @@ void launch_router_matmul(Launcher& launcher, const RouteStep& route) {
     launch_tiles_of<1, 1, false>(launcher, step);
   } else if (fits(16, 8)) {
     launch_tiles_of<1, 1>(launcher, step);
-  } else if (fits(32, 16)) {
-    launch_tiles_of<2, 2>(launcher, step);
-  } else if (fits(32, 32)) {
-    launch_tiles_of<2, 4>(launcher, step);
+  } else if (fits(16, 16)) {
+    launch_tiles_of<1, 2>(launcher, step);
+  } else if (fits(16, 32)) {
+    launch_tiles_of<1, 4>(launcher, step);
   } else {
-    launch_tiles_of<2, 8>(launcher, step);
+    launch_tiles_of<2, 4>(launcher, step);
   }
 }
 

@@ -160,6 +160,18 @@ TEST_P(Routing, TheBestMayShareOneLaneOrOneWarp) {
   }
 }
 
+// Neighbouring floats in the first warp and in later ones, where the GPU favours the first warp only in true ties.
+TEST_P(Routing, OneUnitInTheLastPlaceDecides) {
+  for (const int experts : {64, 512}) {
+    const Layer layer(RouterSpec{.experts = experts, .renormalize = true});
+    std::vector<float> logits(experts, 1e30F);
+    logits[experts - 1] = logits[33] = logits[20] = std::nextafter(1e30F, kInfinity);
+    const Tokens tokens = route_one(variant(), layer, logits, 4);
+    EXPECT_EQ(tokens.ids_of(0), (Ids{20, 33, experts - 1, 0}));
+    EXPECT_NEAR(tokens.weights.load(0, 2), 1.0 / 3, 1e-6);
+  }
+}
+
 TEST_P(Routing, OneNanLogitRanksLastAndSpoilsTheSoftmax) {
   for (const int experts : {8, 40}) {
     for (const bool renormalize : {false, true}) {
@@ -249,7 +261,7 @@ TEST_P(Routing, MatmulAtAwkwardSizes) {
 
 // The GPU's tiles change with the number of tokens, and its loads with the alignment.
 TEST_P(Routing, BitsDependOnNeitherBatchNorAlignment) {
-  for (const auto& [experts, hidden] : {std::pair{8, 4096}, {32, 2880}, {128, 2048}, {250, 7168}, {20, 9000}}) {
+  for (const auto& [experts, hidden] : {std::pair{8, 4096}, {32, 2880}, {128, 2048}, {250, 7168}, {8, 17000}}) {
     const Runner runner(variant(), Layer(RouterSpec{.experts = experts, .hidden = hidden, .renormalize = true}));
     const Tokens all = random_tokens(runner.layer, {.count = 64, .top_k = 4});
     check(runner, all);

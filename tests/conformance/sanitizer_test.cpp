@@ -33,7 +33,7 @@ TEST_P(SanitizerOnce, BlockInEachDtypeAndAlignment) {
 }
 
 TEST_P(SanitizerOnce, GroupsAndAwkwardExpertCounts) {
-  for (const int experts : {1, 7, 40, 60}) {
+  for (const int experts : {1, 7, 40, 60, 128, 300}) {
     const bool grouped = experts >= 40;
     check(Layer(RouterSpec{.experts = experts,
                            .selection_bias = true,
@@ -41,6 +41,13 @@ TEST_P(SanitizerOnce, GroupsAndAwkwardExpertCounts) {
                            .kept_groups = grouped ? 2 : 0,
                            .group_score = WD_GROUP_TOP2_SUM}),
           {.top_k = grouped ? 4 : 1}, Fence::kExact);
+  }
+}
+
+TEST_P(SanitizerOnce, RouterWithPartTilesAndSlices) {
+  for (const auto& [experts, hidden] : {std::pair{40, 328}, {530, 1096}}) {
+    const Layer layer(RouterSpec{.experts = experts, .hidden = hidden, .logit_bias = true, .renormalize = true});
+    for (const int count : {9, 35}) check(layer, {.count = count}, Fence::kExact);
   }
 }
 

@@ -103,7 +103,7 @@ TEST(BlockSteps, TheRoutersSlicesCoverItsColumnsAndFitTheScratch) {
     ASSERT_EQ(split.slices, ceil_div(hidden, split.slice_columns)) << hidden;
     ASSERT_LE(split.slices, RouterSplit::kMostSlices) << hidden;
     ASSERT_LE(split.warps, RouterSplit::kMostWarps) << hidden;
-    const int last_of_gate = (split.runs + 1) * RouterSplit::kRunExperts - 1;
+    const unsigned last_of_gate = split.gate_row() + RouterSplit::kRunExperts - 1;
     ASSERT_LT(split.sum_index(last_of_gate, split.slices - 1), RouterSplit::most_token_sums(33)) << hidden;
   }
 }
