@@ -45,7 +45,11 @@ class CudaBackend final : public Backend {
     const bool scalar = kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow);
     if (!scalar && has_ring_kernel(launcher_)) {
       if (const std::optional<RingPlan> plan = plan_ring(step, launcher_.gpu(), tuning)) {
-        launch_ring(launcher_, step, *plan);
+        if (const std::optional<BurstPlans> burst = plan_burst(step, launcher_.gpu(), tuning)) {
+          launch_burst(launcher_, step, *burst);
+        } else {
+          launch_ring(launcher_, step, *plan);
+        }
         return;
       }
     }

@@ -8,6 +8,12 @@
 
 namespace wd::cuda {
 
+__device__ __forceinline__ uint32_t fresh_lane_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  return index;
+}
+
 // True in one lane. The compiler then knows that it may use the instructions that a warp issues only once.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
@@ -27,9 +33,9 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Keeps the barrier's phase open until this thread's copy_bytes_async() calls have landed.
-__device__ __forceinline__ void hold_for_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// Arrives for this thread once its copy_bytes_async() calls have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // The time limit makes a warp sleep, where it would otherwise poll and take issue slots from the others.
@@ -72,9 +78,10 @@ __device__ __forceinline__ void meet_other_blocks() {
 }
 
 // Reads `bytes`, up to 16, and fills the rest of the vector with zeros. Does nothing unless `bytes` is positive.
+// It goes through L1, since many lanes and blocks ask for the same lines.
 __device__ __forceinline__ void copy_bytes_async(uint32_t to, const void* from, int bytes) {
   asm volatile(
-      "{ .reg .pred some; setp.gt.s32 some, %2, 0; @some cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
+      "{ .reg .pred some; setp.gt.s32 some, %2, 0; @some cp.async.ca.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
       "l"(from), "r"(bytes)
       : "memory");
 }

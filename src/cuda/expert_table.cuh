@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "cuda/head.cuh"
 #include "cuda/ptx.cuh"
 #include "moe/tile_plan.h"
 
@@ -36,18 +37,23 @@ class ExpertTableOf {
     __syncthreads();
   }
 
-  // One thread calls counted(groups) before the last barrier.
-  template <class Callback>
-  __device__ __forceinline__ void build(const Callback& counted) const {
+  // One thread calls counted(groups) before the last barrier. Up to three slices of the head are asked for.
+  template <class Prefetcher, class Callback>
+  __device__ __forceinline__ void build(Prefetcher& head, const Callback& counted) const {
     int groups = 0;
     if (!fits_one_warp()) {
       count_pairs();
       __syncthreads();
+      head.start([&](int pair) { return pair_experts()[pair]; });
+      __syncwarp();
       number_groups();
       __syncthreads();
+      head.ask();
       groups = place_pairs();
-    } else if (threadIdx.x < kWarpSize) {
-      groups = build_in_one_warp();
+    } else {
+      head.start([&](int pair) { return step_.expert_of(plan_.top_k.divide(pair), plan_.top_k.remainder(pair)); });
+      __syncwarp();
+      if (threadIdx.x < kWarpSize) groups = build_in_one_warp();
     }
     if (threadIdx.x == kWarpSize - 1) {
       if constexpr (std::is_same_v<Plan, StreamPlan>) *work_counter() = plan_.warps;
@@ -56,6 +62,7 @@ class ExpertTableOf {
       counted(groups);
     }
     __syncthreads();
+    head.ask();
   }
 
   __device__ int groups() const { return *at<int>(SharedLayout::kGroupCount); }

@@ -3,7 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <warpdecode/warpdecode.h>
 
-#include "moe/ring_plan.h"
+#include "moe/burst_plan.h"
 #include "moe/tile_plan.h"
 #include "moe/views.h"
 
@@ -59,6 +59,7 @@ void launch_scalar(Launcher& launcher, const ExpertsStep& step);
 
 bool has_ring_kernel(const Launcher& launcher);
 void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan);
+void launch_burst(Launcher& launcher, const ExpertsStep& step, const BurstPlans& plans);
 
 // Where the activation has no gate, these take a step whose gate matrix is its up matrix.
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan);

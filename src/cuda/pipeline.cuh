@@ -79,11 +79,10 @@ class Pipeline {
     return kPowerOfTwo ? buffer_ ^ kStageBytes : (2 * kRingStages * schedule_.warp + 1) * kStageBytes - buffer_;
   }
 
-  // Where widening is most of the work, it is done once for 16 pairs.
+  // FP8 is widened once for 16 pairs. Other formats would gain little, and run out of registers.
   __device__ bool doubles_up(int first) const {
     using Element = typename Codec::Element;
-    return (std::is_same_v<Element, E2m1Element> || std::is_same_v<Element, E4m3Element>) &&
-           current_.group.size() - first > kMmaPairs;
+    return std::is_same_v<Element, E4m3Element> && current_.group.size() - first > kMmaPairs;
   }
 
   // Returns how many pairs it served.

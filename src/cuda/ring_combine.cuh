@@ -6,35 +6,26 @@
 
 namespace wd::cuda {
 
-template <int Width>
-struct alignas(4 * Width) Floats {
-  float values[Width];
-};
-
-// Stores `Width` outputs of a token. outputs(pair) points at the pair's share of them, if counts(slot).
-template <int Width, class Counts, class Outputs>
-__device__ __forceinline__ void combine(const ExpertsStep& step, int token, int column, const Counts& counts,
-                                        const Outputs& outputs) {
+// Stores four outputs of a token. A slot has a share of them if counts(token, slot).
+template <class Counts>
+__device__ __forceinline__ void combine(const ExpertsStep& step, int token, int column, const Counts& counts) {
   constexpr int kInFlight = 8;
-  Floats<Width> sum{};
+  float4 sum{};
 #pragma unroll 1
   for (int first = 0; first < step.top_k; first += kInFlight) {
-    Floats<Width> shares[kInFlight] = {};
+    float4 shares[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i < step.top_k && counts(first + i))
-        shares[i] = *reinterpret_cast<const Floats<Width>*>(outputs(token * step.top_k + first + i));
+      const float* outputs = step.pair_outputs.row<float>(uint32_t(token * step.top_k + first + i));
+      if (first + i < step.top_k && counts(token, first + i))
+        shares[i] = *reinterpret_cast<const float4*>(outputs + column);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight * Width; ++i) sum.values[i % Width] += shares[i / Width].values[i % Width];
+    for (const float4& share : shares) sum = {sum.x + share.x, sum.y + share.y, sum.z + share.z, sum.w + share.w};
   }
   // This code runs once, so fetching it takes longer than a loop does.
 #pragma unroll 1
-  for (int i = 0; i < Width; ++i) {
-    step.store_output(token, column + i, sum.values[0]);
-#pragma unroll
-    for (int j = 0; j + 1 < Width; ++j) sum.values[j] = sum.values[j + 1];
-  }
+  for (int i = 0; i < 4; ++i, sum = {sum.y, sum.z, sum.w, 0}) step.store_output(token, column + i, sum.x);
 }
 
 // The whole grid adds up the workspace's pair outputs. Neighbouring warps are in different blocks.
@@ -44,11 +35,7 @@ __device__ __forceinline__ void combine_workspace(const ExpertsStep& step, const
   const uint32_t first = (threadIdx.x / kWarpSize * gridDim.x + blockIdx.x) * kWarpSize + lane_index();
 #pragma unroll 1
   for (uint32_t item = first; item < step.tokens * vectors; item += gridDim.x * blockDim.x) {
-    const int token = item / vectors;
-    const int column = item % vectors * 4;
-    combine<4>(
-        step, token, column, [&](int slot) { return counts(token, slot); },
-        [&](int pair) { return step.pair_outputs.row<float>(uint32_t(pair)) + column; });
+    combine(step, item / vectors, item % vectors * 4, counts);
   }
 }
 

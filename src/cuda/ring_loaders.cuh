@@ -4,7 +4,7 @@
 // A lone warp runs an instruction in about five cycles, so each does what it can before the stage's bytes are free.
 #pragma once
 
-#include "cuda/ring_queue.cuh"
+#include "cuda/ring_notes.cuh"
 #include "cuda/tensor_map.h"
 
 namespace wd::cuda {
@@ -41,95 +41,25 @@ __device__ __forceinline__ void copy_weights(const RingPhase& phase, const Stage
 
 template <int Bits>
 __device__ __forceinline__ void load_weights(const RingPlan& plan, const WeightMaps& maps) {
-  const uint64_t policy = plan.experiment & 1 ? evict_normal_policy() : evict_first_policy();
+  const uint64_t keep = evict_normal_policy();
+  const uint64_t stream = evict_first_policy();
   for (RingQueue queue;; queue.pass()) {
     queue.wait_until_described();
     const Stage stage = queue.stage();
     if (stage.band.kind == kEndStage) return;
     const RingPhase& phase = plan.phases[stage.band.kind];
+    const uint64_t policy = phase.shares_sectors && !stage.span.last ? keep : stream;
     RingQueue::wait_for_room(stage.order);
+    if (stage.order.landed > stage.order.passed) RingQueue(stage.order.landed - 1).wait_until_landed();
     if (elect_one()) {
       if (phase.gated) {
-        copy_weights<Bits, 2>(phase, stage, maps.maps, queue.full_barrier(), policy);
+        copy_weights<Bits, 2>(phase, stage, maps.maps, queue.landed_barrier(), policy);
       } else {
-        copy_weights<Bits, 1>(phase, stage, maps.maps + 1 + stage.band.kind, queue.full_barrier(), policy);
+        copy_weights<Bits, 1>(phase, stage, maps.maps + 1 + stage.band.kind, queue.landed_barrier(), policy);
       }
     }
-    if (queue.index() == 0) TRACE(2);
   }
 }
-
-// A lane brings the notes of one row of each strip, in the aligned vectors that hold them.
-template <class Codec, int MostStrips>
-class NoteCopier {
- public:
-  __device__ NoteCopier(const RingPhase& phase, const Stage& stage) : phase_(phase), stage_(stage) {}
-
-  __device__ __forceinline__ void copy() const {
-    const int expert = stage_.band.group.expert();
-    const int column = stage_.span.first_unit * kUnitColumns;
-    const int first = matrix_.block_column(column);
-    const int blocks =
-        matrix_.block_column(min(column + stage_.span.units * kUnitColumns, matrix_.columns) - 1) + 1 - first;
-    const int second = stage_.order.second_note;
-    if constexpr (Codec::kScaled) {
-      const int size = phase_.scale_bytes;
-      copy_note<2>(kScalesNote, 0, first * size, blocks * size,
-                   [&](int row) { return matrix_.scale_row(expert, row); });
-    }
-    if constexpr (Codec::kZeroPoints)
-      copy_note<2>(kZeroPointsNote, second, first * 4, blocks * 4,
-                   [&](int row) { return matrix_.zero_points.at(expert, row / 8); });
-    if constexpr (Codec::kExceptions)
-      copy_note<1>(kExceptionsNote, second, 0, 8, [&](int row) { return matrix_.exceptions.records.at(expert, row); });
-    if (!stage_.span.last || !phase_.has_extras) return;
-    const int end = stage_.order.notes_pitch;
-    if (matrix_.bias.data != nullptr)
-      copy_note<1>(kBiasNote, end - 32, 0, dtype_bytes(matrix_.bias_dtype),
-                   [&](int row) { return matrix_.bias.at(expert, row); });
-    if (matrix_.global_scales.data != nullptr)
-      copy_note<1>(kGlobalScaleNote, end - 16, 0, 4, [&](int) { return matrix_.global_scales.at(expert, 0); });
-  }
-
- private:
-  static constexpr int kUnitColumns = unit_columns(Codec::Element::kBits);
-
-  // Copies `bytes` from `skip` on, of what source(row) points at, and enters where that pointer would have landed. The
-  // strips go side by side, so that their arithmetic overlaps. Vectors is 1 where one is sure to be enough.
-  template <int Vectors, class Source>
-  __device__ __forceinline__ void copy_note(RowNote note, int offset, int skip, int bytes, const Source& source) const {
-    const int first_row = stage_.band.row + lane_index() - (phase_.gated ? half_ * phase_.strip_rows : 0);
-    const uint32_t first_place = stage_.order.notes + lane_index() * stage_.order.notes_pitch + offset;
-    const int strip_bytes = phase_.box_rows() * stage_.order.notes_pitch;
-    const uint8_t* from[MostStrips];
-    int left[MostStrips];
-#pragma unroll
-    for (int strip = 0; strip < MostStrips; ++strip) {
-      const uint8_t* start = source(min(first_row + strip * phase_.strip_rows, matrix_.rows - 1)) + uint32_t(skip);
-      const uint32_t lead = reinterpret_cast<uintptr_t>(start) % 16;
-      from[strip] = start - lead;
-      const bool exists = strip <= MostStrips / 2 || strip < stage_.band.strips;
-      left[strip] = exists ? lead + bytes : 0;
-      const uint32_t entry = stage_.span.note_tables + strip * phase_.note_table_bytes + note_entry(note, lane_index());
-      if (exists) shared_at<uint32_t>(entry) = first_place + strip * strip_bytes + lead - skip;
-    }
-#pragma unroll 1
-    for (int done = 0; done < (Vectors == 1 ? 1 : bytes + 15); done += 16 * Vectors) {
-#pragma unroll
-      for (int i = 0; i < MostStrips * Vectors; ++i) {
-        const int strip = i / Vectors;
-        const int at = done + i % Vectors * 16;
-        copy_bytes_async(shared_address(first_place + strip * strip_bytes + at), from[strip] + at,
-                         min(16, left[strip] - at));
-      }
-    }
-  }
-
-  const RingPhase& phase_;
-  const Stage& stage_;
-  const int half_ = 2 * lane_index() >= phase_.box_rows();
-  const Matrix& matrix_ = phase_.halves[half_];
-};
 
 template <class Codec>
 __device__ __forceinline__ void load_notes(const RingPlan& plan) {
@@ -144,11 +74,10 @@ __device__ __forceinline__ void load_notes(const RingPlan& plan) {
       if (strips == 1) NoteCopier<Codec, 1>(phase, stage).copy();
       if (strips == 2) NoteCopier<Codec, 2>(phase, stage).copy();
       if (strips > 2) NoteCopier<Codec, kTeams>(phase, stage).copy();
-      hold_for_copies(queue.full_barrier());
-      __syncwarp();
     }
-    if (elect_one()) arrive(queue.full_barrier());
-    if (queue.index() == 0) TRACE(2);
+    __syncwarp();
+    arrive_after_copies(queue.landed_barrier());
+    if (elect_one()) arrive(queue.landed_barrier());
   }
 }
 
@@ -162,14 +91,12 @@ __device__ __forceinline__ const uint16_t* inputs_of(const ExpertsStep& step, co
 __device__ __forceinline__ void wait_for_neurons(RingLaunch launch) {
   if (launch == RingLaunch::kWhole) {
     sync_threads(kNeuronsBarrier, kNeuronsThreads);
-    TRACE(3);
     meet_other_blocks();
   } else if (launch == RingLaunch::kDown) {
     wait_for_earlier_kernels();
     release_next_kernel();
   }
   fence_global_for_engine();
-  TRACE(4);
 }
 
 template <int Bits>
@@ -192,9 +119,9 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
     }
     if (kind == kEndStage) return;
     RingQueue::wait_for_room(stage.order);
-    if (elect_one()) arrive_expecting(queue.full_barrier(), pairs * bytes);
+    if (elect_one()) arrive_expecting(queue.gathered_barrier(), pairs * bytes);
     const uint32_t to = shared_address(stage.span.inputs + lane_index() * input_pitch(Bits, stage.span.units));
-    if (lane_index() < pairs) copy_bulk(to, from, bytes, queue.full_barrier());
+    if (lane_index() < pairs) copy_bulk(to, from, bytes, queue.gathered_barrier());
   }
 }
 

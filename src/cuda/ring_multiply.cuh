@@ -43,8 +43,9 @@ class QuarterScales {
   using Shape = QuarterShape<Codec>;
   using Widener = Widen<typename Codec::Element>;
 
-  __device__ __forceinline__ QuarterScales(const Matrix& matrix, const LaneNotes& notes, int column) {
-    const int block = matrix.block_column(column + lane_index() % 4 % Shape::kSpans * Shape::kSpan);
+  __device__ __forceinline__ QuarterScales(const Matrix& matrix, const LaneNotes& notes, int column, int lane)
+      : lane_(lane) {
+    const int block = matrix.block_column(column + lane_ % 4 % Shape::kSpans * Shape::kSpan);
     if constexpr (Shape::kScalesSums) {
       const wd_dtype dtype = scale_dtype_of<Codec>(matrix);
       if (dtype == WD_F32) {
@@ -90,7 +91,7 @@ class QuarterScales {
                                         int step) const {
     uint32_t operands = Widener::kOperand;
     if constexpr (Shape::kScalesOperand || Codec::kZeroPoints) {
-      const int span = (step * kRingStepColumns + lane_index() % 4 * 8) / Shape::kSpan;
+      const int span = (step * kRingStepColumns + lane_ % 4 * 8) / Shape::kSpan;
       operands = step * Shape::kSpans < 4 * Shape::kSteps ? operands_[tile][0] : operands_[tile][Shape::kLaneSpans - 1];
       if constexpr (Shape::kScalesArePowers && Quick) operands = Widener::operands_with_small_powers(operands);
       operands = __shfl_sync(kAllLanes, operands, Shape::kSpan == kRingStepColumns ? step : span, 4);
@@ -113,6 +114,7 @@ class QuarterScales {
       factors_[rows] = decode_bits(shared_at<T>(notes.scales[rows] + block * sizeof(T)), dtype);
   }
 
+  uint32_t lane_;
   float factors_[2 * Tiles];
   uint32_t operands_[Tiles][Shape::kLaneSpans];
 };
@@ -123,7 +125,7 @@ class StripSums {
  public:
   float sums[QuadPairs][Tiles][4] = {};
 
-  __device__ explicit StripSums(int quarter) : quarter_(quarter) {}
+  __device__ StripSums(int quarter, int lane) : quarter_(quarter), lane_(lane) {}
 
   // Brings the next eight pairs' sums to the front, since registers cannot be indexed.
   __device__ __forceinline__ void move_down() {
@@ -138,8 +140,8 @@ class StripSums {
     uint32_t inputs[QuadPairs];
 #pragma unroll
     for (int i = 0; i < QuadPairs; ++i) {
-      inputs[i] = span.inputs + min(8 * i + lane_index() / 4, pairs - 1) * input_pitch(kBits, span.units) +
-                  quarter_ * Shape::kColumns * 2 + lane_index() % 4 * 16;
+      inputs[i] = span.inputs + min(8 * i + int(lane_ / 4), pairs - 1) * input_pitch(kBits, span.units) +
+                  quarter_ * Shape::kColumns * 2 + lane_ % 4 * 16;
     }
     const uint32_t table = span.note_tables + strip * phase.note_table_bytes;
     const LaneNotes notes = find_notes(table, row);
@@ -148,9 +150,10 @@ class StripSums {
     const int end = min(phase.steps, step + span.units * kTeamWarps * Shape::kSteps);
 #pragma unroll 1
     for (; step < end; step += kTeamWarps * Shape::kSteps) {
-      const Scales scales(phase.halves[0], notes, step * kRingStepColumns);
+      const Scales scales(phase.halves[0], notes, step * kRingStepColumns, lane_);
       if (scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
-#pragma unroll
+        // Unrolled, the largest groups would run out of registers.
+#pragma unroll(QuadPairs > 2 ? 1 : Shape::kSteps)
         for (int i = 0; i < Shape::kSteps; ++i) add_step<true>(scales, weights, inputs, i);
       } else {
 #pragma unroll 1
@@ -159,7 +162,7 @@ class StripSums {
       if constexpr (Codec::kExceptions) {
         const int column = step * kRingStepColumns;
         const int columns = min(Shape::kSteps, end - step) * kRingStepColumns;
-        const uint32_t first = phase.halves[lane_index() % 4 >= Tiles].exceptions.first_column + column;
+        const uint32_t first = phase.halves[lane_ % 4 >= Tiles].exceptions.first_column + column;
         add_exceptions(record.first, first, columns, span, pairs, inputs[0]);
         add_exceptions(record.second, first, columns, span, pairs, inputs[0]);
       }
@@ -177,9 +180,9 @@ class StripSums {
   static constexpr int kWords = Widen<Element>::kWords;
   static constexpr int kUnitBytes = Tiles * kTileRows * unit_bytes(kBits);
 
-  static __device__ __forceinline__ LaneNotes find_notes(uint32_t table, int first_row) {
+  __device__ __forceinline__ LaneNotes find_notes(uint32_t table, int first_row) const {
     LaneNotes notes{};
-    const int quad = lane_index() / 4;
+    const int quad = lane_ / 4;
     if constexpr (Codec::kScaled) load_shared(notes.scales, shared_address(table + note_entry(kScalesNote, quad)));
     if constexpr (Codec::kZeroPoints) {
       load_shared(notes.zero_points, shared_address(table + note_entry(kZeroPointsNote, quad)));
@@ -191,10 +194,10 @@ class StripSums {
   }
 
   // Lane t of a quad looks after the quad's row in the t-th eight. A row with a list is left to the epilogue.
-  static __device__ __forceinline__ ExceptionRecord find_exceptions(uint32_t table) {
-    if (!Codec::kExceptions || lane_index() % 4 >= 2 * Tiles) return {};
+  __device__ __forceinline__ ExceptionRecord find_exceptions(uint32_t table) const {
+    if (!Codec::kExceptions || lane_ % 4 >= 2 * Tiles) return {};
     const auto record =
-        shared_at<ExceptionRecord>(shared_at<uint32_t>(table + kExceptionsNote * kNoteTableBytes + 4 * lane_index()));
+        shared_at<ExceptionRecord>(shared_at<uint32_t>(table + kExceptionsNote * kNoteTableBytes + 4 * lane_));
     return record.listed() == 0 ? record : ExceptionRecord{};
   }
 
@@ -209,7 +212,7 @@ class StripSums {
       const uint32_t mine = __shfl_sync(kAllLanes, entry, rows, 4);
 #pragma unroll
       for (int i = 0; i < 2 * QuadPairs; ++i) {
-        const int pair = min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, pairs - 1);
+        const int pair = min(i / 2 * 8 + int(lane_ % 4) * 2 + i % 2, pairs - 1);
         const uint16_t x = shared_at<uint16_t>(first_inputs + pair * input_pitch(kBits, span.units) + (mine >> 16) * 2);
         float& sum = sums[i / 2][rows % Tiles][rows / Tiles * 2 + i % 2];
         if (mine != 0) sum = fmaf(bf16_to_float(uint16_t(mine)), bf16_to_float(x), sum);
@@ -232,11 +235,11 @@ class StripSums {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         uint32_t loaded[2 * Tiles];
-        load_matrices(loaded, place(unit, lane_index() % (Tiles * kTileRows), step * kWords + word, 0));
+        load_matrices(loaded, place(unit, lane_ % (Tiles * kTileRows), step * kWords + word, 0));
         for (int rows = 0; rows < 2 * Tiles; ++rows) words[rows][word] = loaded[rows];
       }
     } else {
-      const uint32_t first = place(unit, lane_index() / 4, step * kWords, lane_index() % 4 * kBits);
+      const uint32_t first = place(unit, lane_ / 4, step * kWords, lane_ % 4 * kBits);
 #pragma unroll
       for (int rows = 0; rows < 2 * Tiles; ++rows) load_shared(words[rows], first + rows * 8 * kBoxBytes);
     }
@@ -276,6 +279,7 @@ class StripSums {
   }
 
   int quarter_;
+  uint32_t lane_;
 };
 
 }  // namespace wd::cuda

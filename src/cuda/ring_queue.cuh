@@ -44,9 +44,10 @@ struct alignas(16) StageSpan {
 
 struct alignas(16) StageOrder {
   uint32_t passed;  // the stages that must have been passed before this one's bytes are free
+  uint32_t landed;  // those that must have landed before its weights are asked for
   uint32_t notes;
-  int notes_pitch;
-  int second_note;
+  uint16_t notes_pitch;
+  uint16_t second_note;
 };
 
 struct Stage {
@@ -77,7 +78,8 @@ class RingQueue {
     for (int slot = 0; slot < kRingSlots; slot += 16) {
       const uint32_t barriers = shared_address((slot + warp) * kSlotBytes);
       init_barrier(barriers + kDescribed, 1);
-      init_barrier(barriers + kFull, kLoaders);
+      init_barrier(barriers + kLanded, 2 + kWarpSize);  // both loaders, and each lane of notes
+      init_barrier(barriers + kGathered, 1);
       init_barrier(barriers + kPassed, kRingWarps - 1);
     }
   }
@@ -86,10 +88,12 @@ class RingQueue {
   __device__ Band band() const { return shared_at<Stage>(slot()).band; }
   __device__ StageSpan span() const { return shared_at<Stage>(slot()).span; }
   __device__ Stage stage() const { return shared_at<Stage>(slot()); }
-  __device__ uint32_t full_barrier() const { return shared_address(slot() + kFull); }
+  __device__ uint32_t landed_barrier() const { return shared_address(slot() + kLanded); }
+  __device__ uint32_t gathered_barrier() const { return shared_address(slot() + kGathered); }
 
   __device__ void wait_until_described() const { wait(kDescribed); }
-  __device__ void wait_until_full() const { wait(kFull); }
+  __device__ void wait_until_landed() const { wait(kLanded); }
+  __device__ void wait_until_full() const { wait(kGathered), wait(kLanded); }
   __device__ void wait_until_passed() const { wait(kPassed); }
   static __device__ void wait_for_room(const StageOrder& order) {
     if (order.passed != 0) RingQueue(order.passed - 1).wait_until_passed();
@@ -111,10 +115,10 @@ class RingQueue {
 
  private:
   static constexpr int kDescribed = sizeof(Stage);
-  static constexpr int kFull = kDescribed + 8;
-  static constexpr int kPassed = kFull + 8;
+  static constexpr int kLanded = kDescribed + 8;  // the weights and the notes
+  static constexpr int kGathered = kLanded + 8;   // the inputs
+  static constexpr int kPassed = kGathered + 8;
   static constexpr int kSlotBytes = 128;
-  static constexpr int kLoaders = 3;
 
   __device__ uint32_t slot() const { return position_ % (kRingSlots * kSlotBytes); }
   __device__ void wait(int barrier) const {
@@ -127,5 +131,6 @@ class RingQueue {
 // The teams' warps arrive here once they have stored their last neurons, and the inputs' loader waits for them.
 constexpr int kNeuronsBarrier = 1 + kTeams;
 constexpr int kNeuronsThreads = (kTeams * kTeamWarps + 1) * kWarpSize;
+constexpr int kPairWeightsBarrier = kNeuronsBarrier + 1;
 
 }  // namespace wd::cuda

@@ -4,24 +4,24 @@
 // by a ring's worth of them while the grid meets.
 #pragma once
 
-#include "cuda/ring_queue.cuh"
+#include "cuda/ring_share.cuh"
 
 namespace wd::cuda {
 
-// Walks over a block's stages. Strips are ordered by band, then by group, so each block has its share of popular
-// experts.
+// Walks over a block's stages.
 template <int Bits>
 class StageCursor {
  public:
   __device__ StageCursor(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {}
 
   __device__ StageKind kind() const { return kind_; }
+  __device__ int weight_bytes() const { return layout_.note_tables; }
   __device__ int bytes() const { return layout_.bytes; }
 
-  __device__ Stage stage_at(uint32_t offset, uint32_t passed) const {
+  __device__ Stage stage_at(uint32_t offset, uint32_t passed, uint32_t landed) const {
     return {{group_, (band_first_ + strip_) * phase().strip_rows, kind_, uint16_t(strips_), uint16_t(team_)},
             {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
-            {passed, offset + layout_.notes, layout_.notes_pitch, layout_.second_note}};
+            {passed, landed, offset + layout_.notes, uint16_t(layout_.notes_pitch), uint16_t(layout_.second_note)}};
   }
 
   // Moves on to the next phase if this one is done, and sizes the stage.
@@ -54,7 +54,7 @@ class StageCursor {
     strip_ += strips_;
     if (strip_ < band_width()) return;
     strip_ = 0;
-    if (++group_index_ == groups_) group_index_ = 0, band_first_ += phase().band_strips;
+    if (++group_index_ == groups_) group_index_ = 0, band_first_ += kTeams;
   }
 
  private:
@@ -63,21 +63,16 @@ class StageCursor {
   __device__ StageKind first_kind() const { return plan_.launch == RingLaunch::kDown ? kDownStage : kGateUpStage; }
   __device__ const RingPhase& phase() const { return plan_.phases[kind_ != kGateUpStage]; }
   __device__ bool last() const { return unit_ + units_ == phase().units; }
-  __device__ int band_width() const { return min(phase().band_strips, phase().strips - band_first_); }
+  __device__ int band_width() const { return min(kTeams, phase().strips - band_first_); }
 
   __device__ __forceinline__ void find_share() {
-    if (phase().owned) {
-      band_first_ = blockIdx.x * phase().band_strips;
-      group_index_ = strip_ = 0;
-      left_ = groups_ * max(band_width(), 0);
-      return;
-    }
-    const int each = plan_.blocks.divide(groups_ * phase().strips);
-    const int left_over = groups_ * phase().strips - each * plan_.blocks.divisor;
-    left_ = each + (int(blockIdx.x) < left_over);
+    int first = 0;
+    int end = 0;
+#pragma unroll 1
+    for (int next = 0; next < 2; ++next) first = end, end = shares_.first_strip(phase().strips, blockIdx.x + next);
+    left_ = end - first;
     if (left_ == 0) return;
-    const uint32_t first = blockIdx.x * each + min(int(blockIdx.x), left_over);
-    band_first_ = first / uint32_t(groups_ * phase().band_strips) * phase().band_strips;
+    band_first_ = first / uint32_t(groups_ * kTeams) * kTeams;
     const uint32_t place = first - band_first_ * groups_;
     group_index_ = place / uint32_t(band_width());
     strip_ = place - group_index_ * band_width();
@@ -85,6 +80,7 @@ class StageCursor {
 
   const RingPlan& plan_;
   const RingTable& table_;
+  const StripShares shares_{plan_, table_};
   const int groups_ = table_.groups();
   StageKind kind_ = kBeforeStart;
   int left_ = 0;  // strips
@@ -120,6 +116,7 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
   RingQueue queue;
   RingPlace place{};
   uint32_t slot_position = 0;  // lane s has slot s's
+  uint32_t weights_since = 0;  // from that slot's stage on
   for (StageCursor<Bits> cursor(plan, table);; cursor.advance()) {
     cursor.settle();
     place = place.next(cursor.bytes(), ring_bytes);
@@ -128,10 +125,12 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
     const uint32_t age = (index - 1 - lane_index()) % kRingSlots;
     const bool stays = age < min(index, RingQueue::kMostStages - 1) && place.end() - slot_position <= ring_bytes;
     const uint32_t passed = index - __popc(__ballot_sync(kAllLanes, stays));
-    if (uint32_t(lane_index()) == index % kRingSlots) slot_position = place.position;
+    weights_since += cursor.weight_bytes();
+    const uint32_t landed = index - __popc(__ballot_sync(kAllLanes, stays && weights_since <= plan.window_bytes));
+    if (uint32_t(lane_index()) == index % kRingSlots)
+      slot_position = place.position, weights_since = cursor.weight_bytes();
     if (index >= RingQueue::kMostStages) RingQueue(index - RingQueue::kMostStages).wait_until_passed();
-    queue.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset, passed));
-    if (queue.index() == 1) TRACE(2);
+    queue.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset, passed, landed));
     if (cursor.kind() == kEndStage) return;
   }
 }

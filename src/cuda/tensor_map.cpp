@@ -9,7 +9,7 @@
 namespace wd::cuda {
 namespace {
 
-CUtensorMap map_of(const Experts& experts, const Matrix& matrix, int box_rows, int experiment) {
+CUtensorMap map_of(const Experts& experts, const Matrix& matrix, int box_rows) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled", 12000);
   if (encode == nullptr) fail(ErrorKind::kDevice, "the CUDA driver has no cuTensorMapEncodeTiled");
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
@@ -22,10 +22,7 @@ CUtensorMap map_of(const Experts& experts, const Matrix& matrix, int box_rows, i
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(matrix.weights.data), sizes.data(),
              strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             experiment & 2   ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-             : experiment & 4 ? CU_TENSOR_MAP_L2_PROMOTION_NONE
-                              : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail(ErrorKind::kDevice, "CUDA failed while mapping the weights: error {}", int{status});
   return map;
 }
@@ -34,9 +31,8 @@ CUtensorMap map_of(const Experts& experts, const Matrix& matrix, int box_rows, i
 
 WeightMaps map_weights(const Experts& experts, const RingPlan& plan) {
   const auto& [gate_up, down] = plan.phases;
-  return {{map_of(experts, gate_up.halves[0], gate_up.strip_rows, plan.experiment),
-           map_of(experts, gate_up.halves[1], gate_up.strip_rows, plan.experiment),
-           map_of(experts, down.halves[0], down.strip_rows, plan.experiment)}};
+  return {{map_of(experts, gate_up.halves[0], gate_up.strip_rows),
+           map_of(experts, gate_up.halves[1], gate_up.strip_rows), map_of(experts, down.halves[0], down.strip_rows)}};
 }
 
 }  // namespace wd::cuda

@@ -1,7 +1,7 @@
-// The tile kernels for a single token, where no expert is shared and the time is mostly start-up. There is no expert
-// table, queue or ring: each warp reads one id, asks for its two stages at once, and multiplies them as they arrive.
+// The tile kernels for a few tokens, where the time is mostly start-up. There is no expert table, queue or ring: each
+// warp reads the ids, asks for its two stages at once, and multiplies them as they arrive.
 //
-//   gate/up: a block owns 8 neurons of one pair.
+//   gate/up: a block owns 8 neurons of one pair, and of up to three later pairs that chose the same expert.
 //   down:    a block owns 16 outputs of one token.
 //
 // The stages' sums are added in the same order as in the streaming kernels, so the bits are the same.
@@ -14,8 +14,45 @@
 namespace wd::cuda {
 namespace {
 
-// A warp's stages. With one pair, the mma's columns are free to hold the inputs of different stages: quad s has stage
-// s.
+// The pairs that a gate/up block serves, as bits from its own pair on. None if an earlier block serves that one.
+class Companions {
+ public:
+  __device__ __forceinline__ Companions(const ExpertsStep& step, const DirectPlan& plan, int pair) {
+    const auto expert_of = [&](int other) {
+      return other < step.pairs() ? step.expert_of(plan.grid.top_k.divide(other), plan.grid.top_k.remainder(other))
+                                  : -1;
+    };
+    if (plan.group_pairs == 1) {
+      expert_ = expert_of(pair);
+      return;
+    }
+    const int place = pair % kDirectWindow;
+    const int low = expert_of(pair - place + lane_index());
+    const int high = expert_of(pair - place + kWarpSize + lane_index());
+    expert_ = __shfl_sync(kAllLanes, place < kWarpSize ? low : high, place);
+    const uint64_t peers =
+        __ballot_sync(kAllLanes, low == expert_) | uint64_t{__ballot_sync(kAllLanes, high == expert_)} << kWarpSize;
+    bits_ = peers >> place;
+    if ((__popcll(peers) - __popcll(bits_)) % kDirectPairs != 0) expert_ = -1;
+  }
+
+  __device__ int expert() const { return expert_; }  // negative if there is nothing to do
+
+  // How far after the block's own pair that of these eight lanes comes, or -1.
+  __device__ __forceinline__ int my_distance() const {
+    uint64_t rest = bits_;
+#pragma unroll
+    for (int i = 1; i < kDirectPairs; ++i) rest &= rest - (lane_index() / 8 >= i);
+    return __ffsll(rest) - 1;
+  }
+
+ private:
+  int expert_;
+  uint64_t bits_ = 1;
+};
+
+// A warp's stages. With so few pairs, the mma's columns are free to hold the inputs of different stages: quad 2p + s
+// has stage s of pair p.
 template <class Codec>
 class WarpStages {
  public:
@@ -31,9 +68,10 @@ class WarpStages {
         column_(plan.grid.column_of(stage)),
         count_(min(kDirectStages, plan.grid.stages - stage)) {}
 
-  __device__ __forceinline__ void load_inputs(const uint16_t* row, int columns) {
-    const int stage = lane_index() / 4;
-    if (stage < count_)
+  // Each eight lanes pass the row of their pair, if they have one.
+  __device__ __forceinline__ void load_inputs(const uint16_t* row, bool has_pair, int columns) {
+    const int stage = lane_index() / 4 % kDirectStages;
+    if (has_pair && stage < count_)
       inputs_.template load<1>(0, row + inputs_.lane_column(), column_ + stage * Shape::kColumns, columns);
     __syncwarp();
   }
@@ -64,8 +102,10 @@ class WarpStages {
       multiply_steps<Codec, 0>(sums, buffers_ + stage * kStageBytes + reading_place<Codec>(), {stored_[0], scale_dtype},
                                inputs_);
       exceptions_.add_to(sums[0], inputs_, column_ + stage * Shape::kColumns);
-      if (lane_index() % 4 == 0)
-        slots_[stage][lane_index() / 4] = stage == 0 ? float2{sums[0][0], sums[0][2]} : float2{sums[0][1], sums[0][3]};
+      if (lane_index() % 4 < plan_.group_pairs) {
+        slots_[lane_index() % 4 * plan_.grid.stages + stage][lane_index() / 4] =
+            stage == 0 ? float2{sums[0][0], sums[0][2]} : float2{sums[0][1], sums[0][3]};
+      }
       stored_[0] = stored_[1];
     }
   }
@@ -92,30 +132,34 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
     direct_gate_up(const __grid_constant__ ExpertsStep step, const __grid_constant__ DirectPlan plan) {
   extern __shared__ __align__(kStageAlignment) uint8_t shared[];
   const Experts& experts = step.experts;
-  const int pair = blockIdx.x;
-  const int token = plan.grid.top_k.divide(pair);
   const int stage = threadIdx.x / kWarpSize * kDirectStages;
   WarpStages<Codec> stages(plan, experts.gate, experts.up, shared, stage, stage);
   wait_for_earlier_kernels();
   release_next_kernel();
-  const int expert = step.expert_of(token, plan.grid.top_k.remainder(pair));
+  const Companions companions(step, plan, blockIdx.x);
+  const int expert = companions.expert();
   if (expert < 0) return;
 
   const Tile tile = gate_up_tile(experts, expert, blockIdx.y * plan.tile_rows);
-  stages.load_inputs(step.x.row<uint16_t>(token), experts.hidden);
+  const int distance = companions.my_distance();
+  const int pair = blockIdx.x + distance;
+  stages.load_inputs(step.x.row<uint16_t>(uint32_t(plan.grid.top_k.divide(pair))), distance >= 0, experts.hidden);
   stages.template request<false>(tile);
   if (!plan.grid.plain && stage == 0) {
     prefetch_extras(experts.gate, expert, tile.first_rows[0]);
     prefetch_extras(experts.up, expert, tile.first_rows[0]);
   }
-  // Memory stays busy between the two kernels: the down weights queue up behind these.
+  // The last blocks ask for some of the down weights, so that memory stays busy between the two kernels.
   stages.multiply(scale_dtype_of<Codec>(experts.up), [&] {
-    if (threadIdx.x != 0 || plan.prefetch_bytes == 0) return;
-    prefetch_to_l2(offset_by(experts.down.weights.at(expert, 0), blockIdx.y, plan.prefetch_bytes), plan.prefetch_bytes);
+    const int from_last = (gridDim.y - blockIdx.y) * gridDim.x - 1 - blockIdx.x;
+    if (threadIdx.x != 0 || from_last >= plan.prefetch_blocks) return;
+    prefetch_to_l2(offset_by(experts.down.weights.at(expert, 0), from_last, plan.prefetch_spacing),
+                   plan.prefetch_bytes);
   });
   __syncthreads();
-  if (threadIdx.x >= 8) return;
-  store_neurons(step, plan.grid, tile, pair, reinterpret_cast<Slot*>(shared + DirectPlan::kSlots), plan.grid.stages, 1);
+  if (threadIdx.x >= kWarpSize || distance < 0) return;
+  const Slot* slots = reinterpret_cast<Slot*>(shared + DirectPlan::kSlots) + lane_index() / 8 * plan.grid.stages;
+  store_neurons(step, plan.grid, tile, pair, slots, plan.grid.stages, 1);
 }
 
 template <class Codec>
@@ -139,7 +183,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
   wait_for_earlier_kernels();
   release_next_kernel();
   if (expert >= 0) {
-    stages.load_inputs(step.neurons.row<uint16_t>(token * step.top_k + slot), down.columns);
+    stages.load_inputs(step.neurons.row<uint16_t>(token * step.top_k + slot), lane_index() < 8, down.columns);
     stages.multiply(scale_dtype_of<Codec>(down), [] {});
   }
   __syncthreads();

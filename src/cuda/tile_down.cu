@@ -13,9 +13,10 @@
 namespace wd::cuda {
 namespace {
 
-// The last warps do this, while the first builds the table.
+// The last warps do this, while the first builds the table. The ids come in the same trip to memory.
 __device__ __forceinline__ void fetch_pair_weights(const ExpertsStep& step, const StreamPlan& plan, uint8_t* shared) {
   float* weights = reinterpret_cast<float*>(shared + plan.shared.pair_weights);
+  if (step.ids.data != nullptr && threadIdx.x < step.tokens) prefetch_line(step.ids.row<uint8_t>(threadIdx.x));
 #pragma unroll 1
   for (int pair = blockDim.x - 1 - threadIdx.x; pair < step.pairs(); pair += blockDim.x) {
     weights[pair] = step.output_weight(plan.top_k.divide(pair), plan.top_k.remainder(pair));
@@ -102,7 +103,8 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
   const ExpertTable table(shared, step, plan.stream);
   table.clear();
   fetch_pair_weights(step, plan.stream, shared);
-  table.build([](int) {});
+  NoHead head;  // the gate/up kernel has seen to that
+  table.build(head, [](int) {});
 
   const DownSchedule schedule(step, plan, table, shared);
   Pipeline<Codec, DownSchedule> pipeline(schedule, plan.stream, table, shared);

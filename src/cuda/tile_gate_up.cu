@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
   wait_for_earlier_kernels();
   release_next_kernel();
   BlockShare& share = *reinterpret_cast<BlockShare*>(shared + SharedLayout::kBlockShare);
-  table.build([&](int groups) { share = BlockShare(plan, groups); });
+  HeadPrefetcher head(step, step.experts.gate, plan.head);
+  table.build(head, [&](int groups) { share = BlockShare(plan, groups); });
 
   const GateUpSchedule schedule(step, plan, table, share, shared);
   Pipeline<Codec, GateUpSchedule> pipeline(schedule, plan.stream, table, shared);

@@ -32,6 +32,11 @@ constexpr int kTableOffset = kTeamSumsOffset + kTeams * kTeamSumsBytes;
 WD_HOST_DEVICE constexpr int unit_bytes(int bits) { return bits == 12 ? 384 : 256; }
 WD_HOST_DEVICE constexpr int unit_columns(int bits) { return unit_bytes(bits) * 8 / bits; }
 
+// In a group. Four-bit codes whose scales are too wide for the widening leave registers for only 16.
+WD_HOST_DEVICE constexpr int most_ring_pairs(int bits, wd_dtype scale_dtype) {
+  return bits == 4 && scale_dtype == WD_DTYPE_DEFAULT ? 16 : kMaxGroupPairs;
+}
+
 // What a stage brings for each row besides its weights. The last two come only with a band's last stage. No format has
 // both zero points and exceptions.
 enum RowNote {
@@ -61,12 +66,11 @@ WD_HOST_DEVICE constexpr int input_pitch(int bits, int units) { return units * u
 struct RingPhase {
   Matrix halves[2];
   bool gated;
-  bool has_extras;  // a bias, a global scale or a weight on the input
-  bool owned;       // block b has band b of every group; otherwise the blocks have equal runs of strips
-  int tiles;        // of 16 rows in a strip: 1 or 2
-  int strip_rows;   // of each matrix
-  int strips;       // of one expert
-  int band_strips;
+  bool has_extras;      // a bias, a global scale or a weight on the input
+  bool shares_sectors;  // a stage may end inside what memory reads at once, so L2 should keep that for the next
+  int tiles;            // of 16 rows in a strip: 1 or 2
+  int strip_rows;       // of each matrix
+  int strips;           // of one expert
   int steps;
   int units;
   int scale_bytes;  // 0 for none
@@ -75,6 +79,12 @@ struct RingPhase {
   int note_table_bytes;                        // of a strip
   uint8_t most_strips[kGroupClasses];          // of a stage, by the group's size
   uint8_t stage_units[kTeams][kGroupClasses];  // by the stage's strips and the group's size
+
+  void cut_into_strips(int strip_tiles) {
+    tiles = strip_tiles;
+    strip_rows = gated ? box_rows() / 2 : box_rows();
+    strips = ceil_div(halves[0].rows, strip_rows);
+  }
 
   [[nodiscard]] WD_HOST_DEVICE int box_rows() const { return kTileRows * tiles; }
 
@@ -97,6 +107,9 @@ struct RingPhase {
 
 enum RingPhaseIndex { kGateUpPhase, kDownPhase };
 
+// Fills in only what follows from the layer: the matrices, their columns and their notes.
+RingPhase describe_phase(const Experts& experts, RingPhaseIndex index);
+
 // What one launch does. Only kWhole needs all of its blocks to run at once.
 enum class RingLaunch { kWhole, kGateUp, kDown };
 
@@ -105,21 +118,16 @@ struct RingPlan {
   int group_log2;
   FastDivisor top_k;
   FastDivisor blocks;
-  SharedLayout shared;  // the slots are a block's own outputs for each pair
+  SharedLayout shared;
   int ring_bytes;
-  int head_bytes;  // of gate/up weights, which each block asks L2 for before it has the table
-  int head_pairs_log2;
-  int head_spacing;
-  int experiment;
+  uint32_t window_bytes;  // of weights that a block has asked for and not yet got
+  int strip_cost;         // for up to 8 pairs, where each 8 more cost 1; 0 if all strips count the same
+  Head head;
   RingPhase phases[2];
-
-  [[nodiscard]] WD_HOST_DEVICE int own_outputs() const { return kTableOffset + shared.slots; }
-  [[nodiscard]] WD_HOST_DEVICE int own_rows() const {
-    return phases[kDownPhase].band_strips * phases[kDownPhase].strip_rows;
-  }
 };
 
-// Empty unless the ring kernel can read this layer on this card. That never depends on the batch.
+// Empty unless the ring kernel can read this layer on this card, and is the better choice for it. Its bits differ from
+// the tile kernels', so that never depends on the number of tokens.
 std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
 
 }  // namespace wd

@@ -1,6 +1,9 @@
 #include "moe/shared_layout.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "format/formats.h"
 
 namespace wd {
 
@@ -31,10 +34,32 @@ SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_b
   return shared;
 }
 
+int spread_out(int shared_bytes, int blocks, const GpuFacts& gpu) {
+  return blocks > gpu.multiprocessors ? shared_bytes : std::max(shared_bytes, gpu.shared_bytes_per_block / 2 + 1024);
+}
+
 bool rows_are_wide(const Matrix& matrix, int bits) {
   const Plane& weights = matrix.weights;
   return reinterpret_cast<uintptr_t>(weights.data) % 16 == 0 && weights.expert_stride % 16 == 0 &&
          weights.row_stride % 16 == 0 && matrix.columns * bits % 128 == 0;
+}
+
+int64_t dense_bytes(const Matrix& matrix, int bits) {
+  const int64_t row_bytes = int64_t{matrix.columns} * bits / 8;
+  return rows_are_wide(matrix, bits) && matrix.weights.row_stride == row_bytes ? row_bytes * matrix.rows : 0;
+}
+
+Head plan_head(const ExpertsStep& step, const Matrix& matrix, int blocks, int slice_kibibytes) {
+  const int bits = format_info(step.experts.format).bits;
+  const int64_t row_bytes = int64_t{matrix.columns} * bits / 8;
+  // Rows of gate and up may alternate, and then both are wanted.
+  if (!rows_are_wide(matrix, bits) || matrix.weights.row_stride > 2 * row_bytes) return {};
+  Head head{};
+  head.pairs_log2 = std::bit_width<uint32_t>(std::min(step.pairs(), 32)) - 1;
+  const int64_t bytes = matrix.weights.row_stride * (matrix.rows - 1) + row_bytes;
+  head.spacing = static_cast<int>(std::min<int64_t>(bytes / ceil_div(blocks, 1 << head.pairs_log2), 1 << 30)) & -128;
+  head.slice_bytes = std::min(slice_kibibytes << 10, head.spacing / Head::kSlices);
+  return head;
 }
 
 bool is_plain(const Matrix& matrix) { return matrix.bias.data == nullptr && matrix.global_scales.data == nullptr; }

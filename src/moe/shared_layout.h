@@ -8,6 +8,7 @@ namespace wd {
 constexpr int kTileRows = 16;
 constexpr int kMaxGroupPairs = 32;
 constexpr int kStageAlignment = 1024;
+constexpr int kMostGridRows = 65535;
 
 struct GpuFacts {
   int multiprocessors;
@@ -28,13 +29,31 @@ struct SharedLayout {
   int bytes;
 };
 
+// The weights that each block asks L2 for before it has its table. The last pairs' experts are sure to be read: each
+// block takes a run of one, and the runs are spread over the matrix.
+struct Head {
+  static constexpr int kSlices = 4;
+  int slice_bytes;
+  int pairs_log2;
+  int spacing;
+};
+
+Head plan_head(const ExpertsStep& step, const Matrix& matrix, int blocks, int slice_kibibytes);
+
 // A group is one expert with up to `group_pairs` of its pairs.
 int most_groups(const ExpertsStep& step, int group_pairs);
 
 SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes);
 
+// The shared memory for a block to ask for. Blocks start wherever there is room first, so where each can have a
+// multiprocessor to itself, it asks for over half.
+int spread_out(int shared_bytes, int blocks, const GpuFacts& gpu);
+
 // Whether every 16 bytes of every row start on a multiple of 16.
 bool rows_are_wide(const Matrix& matrix, int bits);
+
+// One expert's weights, or 0 unless they are one run of bytes that can be prefetched.
+int64_t dense_bytes(const Matrix& matrix, int bits);
 
 // Whether a row's result is its dot product, with no bias or global scale.
 bool is_plain(const Matrix& matrix);

@@ -9,13 +9,17 @@ namespace wd {
 namespace {
 
 constexpr int kSpreadSlots = 768;
+constexpr int kFewTokensSpreadSlots = 1536;  // where a block has fewer items than warps, and spreads them all
+constexpr int kHeadKibibytes = 20;
+constexpr int kDirectPrefetchBytes = 32 << 10;  // for each block
 constexpr int kDownSlots = 768;
 constexpr int kCrowdedDownSlots = 1024;
 constexpr int kSegmentsPerToken = 8;
 constexpr int kSmallGroupPairs = 4;  // shrinks the table, where a small card has no room for it
 constexpr int kPrefetchMebibytes = 8;
-constexpr int kMostGridRows = 65535;
-constexpr int kMostBlockItems = 1 << 19;  // what the kernel's quick division allows
+constexpr int kMostDirectPairs = 160;
+constexpr int kMostDirectFourBitTokens = 4;  // beyond that, a block's start costs more than its bytes
+constexpr int kMostBlockItems = 1 << 19;     // what the kernel's quick division allows
 
 struct Planner {
   const ExpertsStep& step;
@@ -26,8 +30,8 @@ struct Planner {
   int ring_bytes = kRingStages * stage_bytes(format.bits);
 
   bool crowded = step.tokens > 1 && step.pairs() > 4 * experts.count;
-  // At one token the down kernel starts soon enough by itself, and a prefetch only delays the gate/up weights.
-  int64_t prefetch_bytes = int64_t{tuning.prefetch.value_or(step.tokens == 1 ? 0 : kPrefetchMebibytes)} << 20;
+  // With fewer tokens the down kernel starts sooner, and a larger prefetch only delays the gate/up weights.
+  int64_t prefetch_bytes = int64_t{tuning.prefetch.value_or(std::min(2 * step.tokens, kPrefetchMebibytes))} << 20;
   int group_pairs = choose_group_pairs();
   int most_groups = wd::most_groups(step, group_pairs);
 
@@ -69,12 +73,7 @@ struct Planner {
     return std::max(0, room - stream.warps * warp_bytes) / kSlotBytes;
   }
 
-  // One expert's down weights, or 0 unless they are one run of bytes that can be prefetched.
-  [[nodiscard]] int64_t dense_down_bytes() const {
-    const Matrix& down = experts.down;
-    const int64_t row_bytes = int64_t{down.columns} * format.bits / 8;
-    return rows_are_wide(down, format.bits) && down.weights.row_stride == row_bytes ? row_bytes * down.rows : 0;
-  }
+  [[nodiscard]] int64_t dense_down_bytes() const { return dense_bytes(experts.down, format.bits); }
 
   void add_prefetch(GateUpPlan& plan) const {
     const int64_t total = dense_down_bytes() == 0 ? 0 : prefetch_bytes;
@@ -96,11 +95,13 @@ struct Planner {
     stream.blocks = std::max(std::min(most_items, gpu.multiprocessors), ceil_div(most_items, kMostBlockItems));
     plan.blocks = FastDivisor::of(stream.blocks);
 
-    const int spare_slots = std::min(fit_warps(stream, 0, group_pairs), tuning.up_spread.value_or(kSpreadSlots));
+    const int wanted_slots = tuning.up_spread.value_or(step.tokens <= 4 ? kFewTokensSpreadSlots : kSpreadSlots);
+    const int spare_slots = std::min(fit_warps(stream, 0, group_pairs), wanted_slots);
     const int item_slots = stream.stages * group_pairs;
     plan.spread_items = std::min({spare_slots / item_slots, ceil_div(most_items, stream.blocks), stream.warps});
     stream.shared = lay_out(stream.warps, stream.warps * group_pairs + plan.spread_items * item_slots);
     add_prefetch(plan);
+    plan.head = plan_head(step, gated ? experts.gate : experts.up, stream.blocks, tuning.head.value_or(kHeadKibibytes));
     return plan;
   }
 
@@ -130,41 +131,57 @@ struct Planner {
     return plan;
   }
 
-  // A block holds `matrices` tiles. Nothing keeps memory busy between blocks, so they must all start at once, or at
-  // least run several to a multiprocessor.
-  [[nodiscard]] std::optional<DirectPlan> direct(const StageGrid& grid, int matrices, int tiles, int blocks,
-                                                 std::optional<int> forced) const {
+  // A block holds `matrices` tiles, for `pairs` pairs each.
+  [[nodiscard]] std::optional<DirectPlan> direct(const StageGrid& grid, int matrices, int pairs, int tiles) const {
     DirectPlan plan{};
     plan.grid = grid;
+    plan.group_pairs = pairs;
     plan.tiles = tiles;
     plan.warps = matrices * ceil_div(grid.stages, kDirectStages);
     if (plan.warps > kMaxDirectWarps || tiles > kMostGridRows) return std::nullopt;
-    plan.buffers = round_up(DirectPlan::kSlots + matrices * grid.stages * kSlotBytes, kStageAlignment);
+    plan.buffers = round_up(DirectPlan::kSlots + pairs * matrices * grid.stages * kSlotBytes, kStageAlignment);
     plan.shared_bytes = plan.buffers + matrices * grid.stages * stage_bytes(format.bits);
-    const int side_by_side = std::min(gpu.shared_bytes_per_block / plan.shared_bytes, kMaxDirectWarps / plan.warps);
-    const bool pays = step.tokens == 1 && (side_by_side >= 3 || blocks <= side_by_side * gpu.multiprocessors);
-    if (side_by_side == 0 || forced.value_or(pays ? 1 : 0) == 0) return std::nullopt;
+    if (side_by_side(plan) == 0) return std::nullopt;
     return plan;
   }
 
+  [[nodiscard]] int side_by_side(const DirectPlan& plan) const {
+    return std::min(gpu.shared_bytes_per_block / plan.shared_bytes, kMaxDirectWarps / plan.warps);
+  }
+
+  // Nothing keeps memory busy between blocks, so they must all start at once, or at least run several to a
+  // multiprocessor.
+  [[nodiscard]] bool starts_at_once(const DirectPlan& plan, int columns) const {
+    return columns * plan.tiles <= side_by_side(plan) * gpu.multiprocessors;
+  }
+  [[nodiscard]] bool overlaps(const DirectPlan& plan) const { return side_by_side(plan) >= 3; }
+
   [[nodiscard]] std::optional<DirectPlan> direct_gate_up(const GateUpPlan& streaming) const {
-    auto plan = direct(streaming.stream, 1, streaming.tiles, streaming.tiles * step.pairs(), tuning.direct_up);
+    auto plan = direct(streaming.stream, 1, step.tokens == 1 ? 1 : kDirectPairs, streaming.tiles);
     if (!plan) return plan;
+    // Where pairs outnumber the experts, many blocks would find that an earlier one serves theirs.
+    const bool few_pairs = step.tokens == 1 || step.pairs() <= std::min(kMostDirectPairs, experts.count);
+    const bool pays = few_pairs && (format.bits > 4 || step.tokens <= kMostDirectFourBitTokens) &&
+                      (overlaps(*plan) || starts_at_once(*plan, step.pairs()));
+    if (tuning.direct_up.value_or(pays ? 1 : 0) == 0) return std::nullopt;
     plan->tile_rows = streaming.tile_neurons;
-    const int64_t share = prefetch_bytes / step.pairs();
-    plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), share) / plan->tiles / 16 * 16);
+    const int wanted_blocks = std::max(gpu.multiprocessors, static_cast<int>(prefetch_bytes / kDirectPrefetchBytes));
+    const int blocks = std::min(plan->tiles * step.pairs(), wanted_blocks);
+    plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), prefetch_bytes / blocks)) & -128;
+    const int64_t spacing = (dense_down_bytes() - plan->prefetch_bytes) / blocks;
+    plan->prefetch_spacing = static_cast<int>(std::min<int64_t>(spacing, 1 << 30)) & -128;
+    plan->prefetch_blocks = plan->prefetch_bytes == 0 ? 0 : blocks;
     return plan;
   }
 
   [[nodiscard]] std::optional<DirectPlan> direct_down(const DownPlan& streaming) const {
     const int tiles = ceil_div(experts.hidden, kTileRows);
-    auto plan = direct(streaming.stream, step.top_k, tiles, tiles * step.tokens, tuning.direct_down);
+    auto plan = direct(streaming.stream, step.top_k, 1, tiles);
     if (!plan) return plan;
+    const bool pays = step.tokens <= 2 && (overlaps(*plan) || starts_at_once(*plan, step.tokens));
+    if (tuning.direct_down.value_or(pays ? 1 : 0) == 0) return std::nullopt;
     plan->segment_stages = streaming.part_stages * streaming.segment_parts;
-    // Blocks start wherever there is room first. Asking for over half of the memory keeps two off one multiprocessor.
-    if (tiles * step.tokens <= gpu.multiprocessors) {
-      plan->shared_bytes = std::max(plan->shared_bytes, gpu.shared_bytes_per_block / 2 + 1024);
-    }
+    plan->shared_bytes = spread_out(plan->shared_bytes, tiles * step.tokens, gpu);
     return plan;
   }
 };

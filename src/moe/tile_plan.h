@@ -17,6 +17,8 @@ namespace wd {
 constexpr int kMaxTileWarps = 16;
 constexpr int kMaxDirectWarps = 24;
 constexpr int kDirectStages = 2;
+constexpr int kDirectPairs = 4;    // that share a direct gate/up block
+constexpr int kDirectWindow = 64;  // the runs of pairs among which they are sought
 constexpr int kRingStages = 2;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
@@ -55,6 +57,7 @@ struct GateUpPlan {
   FastDivisor blocks;
   int prefetch_bytes;  // of the down weights, asked for by each warp as it runs out of work
   FastDivisor prefetches_per_expert;
+  Head head;
 };
 
 // A block owns a run of tiles of y. Its warps share out the parts, each a run of one group's stages, with a slot for
@@ -78,7 +81,10 @@ struct DirectPlan {
   StageGrid grid;
   int buffers;
   int tile_rows;
-  int prefetch_bytes;  // gate/up: of the down weights, for each block
+  int group_pairs;      // 1 or kDirectPairs
+  int prefetch_blocks;  // gate/up: the last blocks, which each ask for a slice of their down weights
+  int prefetch_bytes;
+  int prefetch_spacing;
   int segment_stages;  // down: as in DownPlan
   int tiles;
   int warps;

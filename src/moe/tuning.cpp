@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "moe/ring_plan.h"
 #include "moe/tile_plan.h"
 
 namespace wd {
@@ -23,17 +22,18 @@ constexpr std::array kKnobs{
     Knob{"direct_up", &Tuning::direct_up, 0, 1},
     Knob{"direct_down", &Tuning::direct_down, 0, 1},
     Knob{"prefetch", &Tuning::prefetch, 0, 64},
+    Knob{"head", &Tuning::head, 0, 64},
     Knob{"ring", &Tuning::ring, 0, 1, true},
     Knob{"ring_launches", &Tuning::ring_launches, 1, 2},
     Knob{"ring_stage", &Tuning::ring_stage, 1, 64},
+    Knob{"ring_window", &Tuning::ring_window, 1, 256},
     Knob{"ring_size", &Tuning::ring_size, 1, 256},
     Knob{"ring_group_pairs", &Tuning::ring_group_pairs, 1, kMaxGroupPairs},
     Knob{"ring_up_tiles", &Tuning::ring_up_tiles, 1, 2},
     Knob{"ring_inputs", &Tuning::ring_inputs, 1, 200},
     Knob{"ring_down_tiles", &Tuning::ring_down_tiles, 1, 2},
-    Knob{"ring_owned", &Tuning::ring_owned, 0, 1},
-    Knob{"ring_head", &Tuning::ring_head, 0, 256},
-    Knob{"ring_experiment", &Tuning::ring_experiment, 0, 1048576, true},
+    Knob{"ring_strip_cost", &Tuning::ring_strip_cost, 0, 16},
+    Knob{"burst", &Tuning::burst, 0, 1},
 };
 
 void apply(Tuning& tuning, std::string_view setting) {

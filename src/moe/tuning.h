@@ -15,6 +15,7 @@ struct Tuning {
   std::optional<int> down_segments;
   std::optional<int> down_slots;
   std::optional<int> prefetch;
+  std::optional<int> head;
   std::optional<int> bundle_log2;
   std::optional<int> direct_up;
   std::optional<int> direct_down;
@@ -23,13 +24,13 @@ struct Tuning {
   std::optional<int> ring_launches;
   std::optional<int> ring_stage;
   std::optional<int> ring_size;
+  std::optional<int> ring_window;
   std::optional<int> ring_group_pairs;
   std::optional<int> ring_up_tiles;
   std::optional<int> ring_inputs;
   std::optional<int> ring_down_tiles;
-  std::optional<int> ring_owned;
-  std::optional<int> ring_head;
-  std::optional<int> ring_experiment;
+  std::optional<int> ring_strip_cost;
+  std::optional<int> burst;
 };
 
 struct Knob {

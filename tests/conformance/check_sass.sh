@@ -18,7 +18,7 @@ cuobjdump --dump-ptx --dump-sass "$archive" | awk '
   /Function :/ { kernel = $3; native[kernel] = 1 }
   / ACQBULK/ { waits[kernel] = 1 }
   / LDG[.A-Z0-9]*\.CONSTANT/ { fault[kernel] = "has a non-coherent load" }
-  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct)_down/ { fault[kernel] = "loads before its wait" }
+  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct|burst)_down/ { fault[kernel] = "loads before its wait" }
   / LDGSTS.*desc\[UR[0-9]*[13579]\]/ { fault[kernel] = "has an illegal copy" }
   / (STG|ST|ATOMG|RED|REDG)[. ]/ && !(kernel in waits) { fault[kernel] = "stores before its wait" }
   function report(which, what) { print which ": " what; failed = 1 }

@@ -8,13 +8,13 @@
 namespace wd::test {
 namespace {
 
-std::vector<Variant> default_gpu_variant() {
+std::vector<Variant> ring_variant() {
   std::vector<Variant> list = variants_on(WD_DEVICE_CUDA);
-  std::erase_if(list, [](const Variant& variant) { return std::string_view(variant.name) != "gpu_tile"; });
+  std::erase_if(list, [](const Variant& variant) { return std::string_view(variant.name) != "gpu_ring"; });
   return list;
 }
 
-WD_SUITE(Ring, each_format(default_gpu_variant()));
+WD_SUITE(Ring, each_format(ring_variant()));
 
 template <class T, size_t Count>
 T one_of(Random& random, const std::array<T, Count>& choices) {
@@ -40,11 +40,11 @@ ExpertsSpec random_spec(wd_format format, Random& random) {
 }
 
 std::string random_ring_tuning(Random& random) {
-  std::string tuning;
+  std::string tuning = "ring=1";
   for (const Knob& knob : tuning_knobs()) {
-    if (!knob.name.starts_with("ring_") || knob.changes_bits || random.below(3) == 0) continue;
-    tuning +=
-        text(tuning.empty() ? "" : ",", knob.name, "=", knob.lowest + random.below(knob.highest - knob.lowest + 1));
+    const bool applies = knob.name.starts_with("ring_") || knob.name == "burst" || knob.name == "head";
+    if (!applies || knob.changes_bits || random.below(3) == 0) continue;
+    tuning += text(",", knob.name, "=", knob.lowest + random.below(knob.highest - knob.lowest + 1));
   }
   return tuning;
 }

@@ -25,6 +25,13 @@ TEST_P(Sanitizer, UngatedSliceWithNarrowRows) {
   check(Layer(neuron_shard(whole, first, 512 - first)), {.count = 1}, Fence::kExact);
 }
 
+// Widths that the ring and burst kernels take, with a part unit and a part band.
+TEST_P(Sanitizer, WholeSteps) {
+  const Layer layer(
+      ExpertsSpec{.format = format(), .experts = 3, .hidden = 672, .intermediate = 96, .bias_dtype = WD_BF16});
+  for (const int count : {1, 20}) check(layer, {.count = count, .top_k = 2}, Fence::kExact);
+}
+
 TEST_P(SanitizerOnce, BlockInEachDtypeAndAlignment) {
   for (const auto& [dtype, offset] : {std::pair{WD_BF16, 0}, {WD_BF16, 1}, {WD_F32, 0}}) {
     check(whole_block({.experts = 7, .hidden = 40, .intermediate = 16}, WD_FORMAT_BF16),

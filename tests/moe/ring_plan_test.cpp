@@ -4,13 +4,14 @@
 
 #include <array>
 
+#include "moe/burst_plan.h"
 #include "moe/random_step.h"
 
 namespace wd {
 namespace {
 
 Tuning random_ring_tuning(std::mt19937& random) {
-  Tuning tuning;
+  Tuning tuning = parse_tuning("ring=1");
   for (const Knob& knob : tuning_knobs()) {
     if (knob.name.starts_with("ring_") && !knob.changes_bits && random() % 2 == 0) {
       tuning.*knob.field = knob.lowest + static_cast<int>(random() % (knob.highest - knob.lowest + 1));
@@ -44,7 +45,6 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
     for (const RingPhase& phase : plan.phases) {
       ASSERT_GE(phase.strips * phase.strip_rows, phase.halves[0].rows);
       ASSERT_TRUE(phase.tiles == 2 || plan.group_log2 <= 3);
-      ASSERT_TRUE(!phase.owned || phase.band_strips * gpu.multiprocessors >= phase.strips);
       expect_every_stage_fits(plan, phase, format_info(step.experts.format).bits);
     }
   }
@@ -53,15 +53,47 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
 TEST(RingPlan, OtherLayersAndSmallCardsAreLeftToTheTileKernels) {
   std::mt19937 random(2);
   const ExpertsStep step = random_step(random, kRingStepColumns);
-  EXPECT_TRUE(plan_ring(step, kH100, {}));
-  EXPECT_FALSE(plan_ring(step, kL4, {}));
+  const Tuning forced = parse_tuning("ring=1");
+  EXPECT_TRUE(plan_ring(step, kH100, forced));
+  EXPECT_FALSE(plan_ring(step, kL4, forced));
   EXPECT_FALSE(plan_ring(step, kH100, parse_tuning("ring=0")));
   ExpertsStep ragged = step;
   ragged.experts.down.columns += 8;
-  EXPECT_FALSE(plan_ring(ragged, kH100, {}));
+  EXPECT_FALSE(plan_ring(ragged, kH100, forced));
   ExpertsStep unaligned = step;
   unaligned.experts.up.weights.row_stride += 4;
-  EXPECT_FALSE(plan_ring(unaligned, kH100, {}));
+  EXPECT_FALSE(plan_ring(unaligned, kH100, forced));
+}
+
+TEST(RingPlan, TheChoiceOfFamilyDoesNotDependOnTheTokens) {
+  std::mt19937 random(3);
+  std::array<int, 2> chosen{};
+  for (int i = 0; i < 300; ++i) {
+    ExpertsStep step = random_step(random, kRingStepColumns);
+    const bool ring = plan_ring(step, kH100, {}).has_value();
+    ++chosen.at(ring ? 1 : 0);
+    while (--step.tokens > 0) ASSERT_EQ(plan_ring(step, kH100, {}).has_value(), ring);
+  }
+  EXPECT_GT(std::min(chosen[0], chosen[1]), 50);
+}
+
+TEST(BurstPlan, WhatIsPlannedFitsAndCoversTheLayer) {
+  std::mt19937 random(4);
+  int planned = 0;
+  for (int i = 0; i < 2000; ++i) {
+    ExpertsStep step = random_step(random, kRingStepColumns);
+    step.tokens = 1;
+    const std::optional<BurstPlans> plans = plan_burst(step, kH100, random_ring_tuning(random));
+    if (!plans) continue;
+    ++planned;
+    ASSERT_EQ(format_info(step.experts.format).bits, kBurstBits);
+    for (const BurstPlan& plan : {plans->gate_up, plans->down}) {
+      ASSERT_LE(plan.shared_bytes, kH100.shared_bytes_per_block);
+      ASSERT_LE(plan.warps, kMostBurstSlots * kBurstSlotWarps);
+      ASSERT_GE(plan.phase.strips * plan.phase.strip_rows, plan.phase.halves[0].rows);
+    }
+  }
+  EXPECT_GT(planned, 100);
 }
 
 }  // namespace

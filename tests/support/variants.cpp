@@ -28,15 +28,16 @@ constexpr Variant kVariants[] = {
      .kernel = WD_KERNEL_TILE,
      .overlap_launch = true,
      .tuning = "ring=0"},
+    {.name = "gpu_ring", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = "ring=1"},
     {.name = "gpu_split",
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
      .overlap_launch = true,
-     .tuning = "ring_launches=2"},
+     .tuning = "ring=1,ring_launches=2,burst=0"},
     {.name = "gpu_cramped",
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
-     .tuning = "ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,ring_owned=0"},
+     .tuning = "ring=1,ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,burst=0"},
 };
 
 }  // namespace

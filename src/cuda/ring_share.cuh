@@ -1,0 +1,61 @@
+// Which of a projection's strips a block takes. Strips are ordered by band, then by group, and cut into runs of equal
+// cost. A strip costs more for every eight pairs, so the blocks that have a popular expert get fewer strips.
+#pragma once
+
+#include "cuda/ring_queue.cuh"
+
+namespace wd::cuda {
+
+// A whole warp works this out, with a lane for each of 32 groups at a time.
+class StripShares {
+ public:
+  __device__ __forceinline__ StripShares(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {
+    if (plan.strip_cost == 0) return;
+    int extra = 0;
+#pragma unroll 2
+    for (int group = lane_index(); group < groups_; group += kWarpSize) extra += extra_cost(group);
+    extra = __reduce_add_sync(kAllLanes, extra);
+    total_cost_ = extra == 0 ? 0 : groups_ * plan.strip_cost + extra;
+  }
+
+  // The number of the block's first strip. One block past the last, that is the count of all.
+  __device__ __forceinline__ int first_strip(int strips, int block) const {
+    const int all = strips * (total_cost_ == 0 ? groups_ : total_cost_);
+    const int each = plan_.blocks.divide(all);
+    const int before = block * each + min(block, all - each * plan_.blocks.divisor);
+    if (total_cost_ == 0) return before;
+    const int bands = before / uint32_t(kTeams * total_cost_);
+    const int width = min(kTeams, strips - kTeams * bands);
+    return bands * kTeams * groups_ + strips_within(before - bands * kTeams * total_cost_, width);
+  }
+
+ private:
+  __device__ int extra_cost(int group) const { return (table_.group(group).size() - 1) >> 3; }
+
+  // How many strips of one band a cost pays for.
+  __device__ __forceinline__ int strips_within(int cost, int width) const {
+    const uint32_t below = (1U << lane_index()) - 1;
+#pragma unroll 1
+    for (int first = 0; first < groups_; first += kWarpSize) {
+      const int extra = first + lane_index() < groups_ ? extra_cost(first + lane_index()) : 0;
+      const int extra_below =
+          __popc(__ballot_sync(kAllLanes, extra & 1) & below) + 2 * __popc(__ballot_sync(kAllLanes, extra & 2) & below);
+      const int left = cost - width * (lane_index() * plan_.strip_cost + extra_below);
+      const int each = plan_.strip_cost + extra;
+      const int paid = __popc(__ballot_sync(kAllLanes, left >= width * each));
+      if (paid < kWarpSize) {
+        const uint32_t rest = __shfl_sync(kAllLanes, left, paid);
+        return (first + paid) * width + rest / uint32_t(__shfl_sync(kAllLanes, each, paid));
+      }
+      cost = __shfl_sync(kAllLanes, left - width * each, kWarpSize - 1);
+    }
+    return groups_ * width;
+  }
+
+  const RingPlan& plan_;
+  const RingTable& table_;
+  const int groups_ = table_.groups();
+  int total_cost_ = 0;  // of one strip of every group; 0 where all cost the same
+};
+
+}  // namespace wd::cuda

@@ -1,0 +1,33 @@
+// How the burst kernels divide a step. They sum as the ring kernel does, so a layer may use either for any batch.
+#pragma once
+
+#include <optional>
+
+#include "moe/ring_plan.h"
+
+namespace wd {
+
+constexpr int kBurstBits = 4;
+constexpr int kBurstSlotWarps = 2;
+constexpr int kMostBurstSlots = 15;  // each has a barrier of its own
+
+// One projection. Shared memory has the block's strips, and then their weighted outputs.
+struct BurstPlan {
+  RingPhase phase;
+  StageLayout layout;  // of a strip
+  int sums;            // where its quarters' sums follow
+  int strip_bytes;
+  FastDivisor top_k;
+  int warps;
+  int shared_bytes;
+};
+
+struct BurstPlans {
+  BurstPlan gate_up;
+  BurstPlan down;
+};
+
+// For a layer that the ring kernel reads. Empty where that kernel should take the step itself.
+std::optional<BurstPlans> plan_burst(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
+
+}  // namespace wd
