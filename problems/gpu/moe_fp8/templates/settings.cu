@@ -3,7 +3,7 @@
 #include "layer.h"
 
 constexpr int prefetch = kAuto;     // tune: kAuto 0 4 8 16
-constexpr int head = kAuto;         // tune: kAuto 0 24 96
+constexpr int head = kAuto;         // tune: kAuto 0 8 40
 constexpr int direct_up = kAuto;    // tune: kAuto 0 1
 constexpr int direct_down = kAuto;  // tune: kAuto 0 1
 constexpr int bundle_log2 = kAuto;  // tune: kAuto 0 1 2

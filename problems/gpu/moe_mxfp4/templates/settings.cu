@@ -5,7 +5,7 @@
 constexpr int ring_window = kAuto;      // tune: kAuto 32 48 96
 constexpr int ring_stage = kAuto;       // tune: kAuto 16 24 48
 constexpr int ring_inputs = kAuto;      // tune: kAuto 12 50
-constexpr int head = kAuto;             // tune: kAuto 0 24 96
+constexpr int head = kAuto;             // tune: kAuto 0 8 32
 constexpr int ring_up_tiles = kAuto;    // tune: kAuto 1 2
 constexpr int ring_down_tiles = kAuto;  // tune: kAuto 1 2
 constexpr int ring_strip_cost = kAuto;  // tune: kAuto 0 4 8
