@@ -73,6 +73,8 @@ Candidate::Candidate(const Solution& solution, const Build& build, const Definit
   ProcessSpec spec = sandboxed(runner_command(solution, definition, cuda ? "cuda" : "cpu"),
                                {scratch_.path(), readable_by(solution, cuda), cuda});
   add_runner_variables(spec.environment, options);
+  // Only the reference keeps bytecode, which a torch that came without any would compile anew at every start.
+  spec.environment["PYTHONDONTWRITEBYTECODE"] = "1";
   spec.max_memory_bytes = options.max_memory_bytes;
   spec.kept_output_bytes = 4000;
   spec.channel_fd = far_end.get();

@@ -70,7 +70,7 @@ std::vector<bool> read_flags(const Field& list) {
 }  // namespace
 
 void add_runner_variables(Environment& environment, const JudgeOptions& options) {
-  environment["PYTHONUNBUFFERED"] = environment["PYTHONDONTWRITEBYTECODE"] = "1";
+  environment["PYTHONUNBUFFERED"] = "1";
   // Idle OpenMP threads must not spin through the other process's call.
   environment["OMP_WAIT_POLICY"] = "passive";
   if (options.device == Device::kCpu) {

@@ -99,8 +99,8 @@ std::string sandbox_kind() { return temporary_folder_arguments().empty() ? "secc
 Environment plain_environment(const fs::path& home) {
   Environment plain = {{"HOME", home}, {"LANG", "C.UTF-8"}, {"USER", "warpforge"}};
   Environment all = current_environment();
-  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME", "CUDA_VISIBLE_DEVICES",
-                           "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"}) {
+  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONPYCACHEPREFIX", "CUDA_HOME",
+                           "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"}) {
     if (all.contains(name)) plain[name] = all[name];
   }
   return plain;

@@ -90,6 +90,11 @@ TEST(Problems, ABrokenReferenceIsNotTheCandidatesFault) {
   EXPECT_THAT(judge_add_one("def run(x): return x.add_(1)"), Passes());
 }
 
+TEST(Problems, TheReferenceKeepsBytecodeForItsNextStart) {
+  EXPECT_THAT(judge_add_one("import os\nassert os.path.exists(__spec__.cached)\ndef run(x): return x.add_(1)"),
+              Passes());
+}
+
 TEST(Problems, BytesAndOperationsAreDerivedFromTheReference) {
   Reference reference(quick_options());
   reference.await_start();
