@@ -75,7 +75,7 @@ class Ledger {
   bool record_verdict(const Attempt& job, const Verdict& verdict);
   bool record_loss(const Attempt& job, const std::string& cause);
   // Takes back an attempt that waits for its first verdict from an offline host. It then costs nothing.
-  void withdraw(Id attempt, const std::string& worker);
+  void withdraw(Id id, const std::string& worker_name);
   Attempt attempt(Id id);
   // The attempt to build on: one that beat the best and waits to be measured again, else the best, else 0.
   Id leader_of(Id track);
