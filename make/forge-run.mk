@@ -1,4 +1,5 @@
 LLAMA := $(DEPS)/llama
+SUITE_PYTHON ?= $(DEPS)/suite/bin/python
 LIVE_TEST = env WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
 
 .PHONY: warpforge forge-example forge-suite bench-planner test-slurm test-llama
@@ -9,10 +10,15 @@ warpforge: configure python-deps sandbox-deps
 forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 	$(BUILD)/warpforge run problems/cpu --out $(BUILD)/example --attempts 24
 
-forge-suite: all python-deps sandbox-deps ## Judge the shipped GPU kernels again, on held-out sizes too, and rebuild the report (needs an H100)
+forge-suite: warpforge ## Judge the shipped GPU kernels again, and rebuild docs/forge-suite/ (needs an H100)
+	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
+	@$(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),scripts/make-environment.sh suite)
+	$(SUITE_PYTHON) problems/gpu/build_flashinfer.py
 	rm -rf $(BUILD)/suite
-	LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 8 --calls 20
+	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 15
+	mkdir -p docs/forge-suite
+	cp $(BUILD)/suite/*.csv $(BUILD)/suite/report.html docs/forge-suite/
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
 	cmake --build $(BUILD) --parallel $(JOBS) --target forge_planner_bench
