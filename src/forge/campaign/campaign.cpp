@@ -231,10 +231,10 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
   const std::shared_ptr<Executor> executor = options.executor(run, threads.token());
   install_documents(run);
   enrol(run, options.problems, executor->hardware());
-  for (Seat* leader : leaders) leader->raise_objections();
   for (const Track& track : run.ledger().tracks()) {
     if (track.wanted && track.state != track_state::kBlocked) submit_given(run, track);
   }
+  for (Seat* leader : leaders) leader->raise_objections();  // after those, which search may be able to tune
 
   serve_queue(run, executor, threads);
   for (Seat& seat : seats) threads.spawn([&seat, stop = threads.token()] { seat.work(stop); });

@@ -96,6 +96,18 @@ TEST_F(CommandTest, AnAgentSubmitsToALiveRunWithinItsAllowance) {
   EXPECT_EQ(attempts().at(1).worker, "agent-1");
 }
 
+TEST_F(CommandTest, SearchTunesAKernelThatAwaitsItsFirstTrip) {
+  ProblemText beyond_the_templates;
+  beyond_the_templates.reference = "def run(x):\n    return x.cumsum(-1)\n";
+  write_file(write_problem(problems_ / "double", beyond_the_templates) / "solutions/given.cpp",
+             std::string("constexpr int kTile = 1;  // tune: 1 2 3\n") + kDoubler);
+  call(0, {"run", problems_, "--out", out_, "--config",
+           write("config.json", R"({"executor": {"kind": "offline", "device": "cpu"}})")});
+  std::vector<std::string> points;
+  for (const Attempt& attempt : attempts()) points.push_back(attempt.point);
+  EXPECT_THAT(points, ::testing::UnorderedElementsAre("kTile=1", "kTile=2", "kTile=3"));
+}
+
 TEST_F(CommandTest, ABatchGoesToAnOfflineHostAndBack) {
   const std::string batch = scratch_.path() / "batch";
   call(0, {"run", problems_, "--out", out_, "--config",

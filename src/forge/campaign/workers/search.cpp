@@ -12,6 +12,21 @@
 namespace wd::forge {
 namespace {
 
+// Before a first trip to an offline host nothing leads, so another worker's newest kernel with knobs stands in.
+Id leader_or_hopeful(Run& run, const Track& track) {
+  Id chosen = run.ledger().leader_of(track.id);
+  if (chosen != 0 || !run.is_offline()) return chosen;
+  const auto is_search = [&](const std::string& name) {
+    return std::ranges::any_of(run.config().teams, [&](const TeamConfig& team) {
+      return team.name == name && team.kind == TeamConfig::Kind::kSearch;
+    });
+  };
+  for (const Attempt& attempt : run.ledger().attempts_of(track.id)) {
+    if (!attempt.settled() && !attempt.family.empty() && !is_search(attempt.team)) chosen = attempt.id;
+  }
+  return chosen;
+}
+
 class Shelf {
  public:
   Shelf(Run& run, const Track& track) : track_(track), device_(run.target().device) {
@@ -20,7 +35,7 @@ class Shelf {
       offer([&] { return load_solution(file, problem.definition); }, "templates/" + file.filename().string());
     }
     offer([&] { return builtin_template(problem.definition, device_); }, "the reference");
-    const Id leader = run.ledger().leader_of(track.id);
+    const Id leader = leader_or_hopeful(run, track);
     if (leader != 0) offer([&] { return run.solution_of(leader); }, "the best kernel");
   }
 
