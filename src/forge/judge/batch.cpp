@@ -25,6 +25,16 @@ bool is_id(const std::string& id) {
 
 fs::path verdict_file(const fs::path& batch, const std::string& id) { return batch / "verdicts" / (id + ".jsonl"); }
 
+// The traces of a job whose heat has not ended.
+fs::path progress_file(const fs::path& batch, const std::string& id) { return batch / "jobs" / id / "progress.jsonl"; }
+
+// Nothing if it was made on another kind of device, since one verdict must not mix two.
+Verdict progress_in(const fs::path& file, const JudgeOptions& options) {
+  if (!fs::exists(file)) return {};
+  const Verdict verdict = parse_verdict(read_text(file), file);
+  return verdict.traces.front().hardware == device_facts(options.device, options.gpu).name ? verdict : Verdict{};
+}
+
 struct Job {
   std::string id;
   fs::path problem;
@@ -89,7 +99,7 @@ struct Heat {
   std::vector<Contender> contenders;
 };
 
-// In the order of `first`, and then of their jobs.
+// In the order of `first`. Then the longest go first, so that no lane is left to finish one alone.
 std::vector<Heat> heats_of(const fs::path& batch, const JudgeOptions& options, const std::vector<std::string>& first) {
   std::vector<Job> jobs = open_jobs(batch);
   std::erase_if(jobs, [&](const Job& job) { return job.device != options.device; });
@@ -102,11 +112,13 @@ std::vector<Heat> heats_of(const fs::path& batch, const JudgeOptions& options, c
     });
     if (heat == heats.end()) heat = heats.insert(heat, {load_problem(jobs[i].problem), {}, {}});
     heat->ids.push_back(jobs[i].id);
-    heat->contenders.push_back({jobs[i].solution, builds[i]});
+    const fs::path progress = progress_file(batch, jobs[i].id);
+    const auto save = [progress](const Verdict& so_far) { write_file(progress, to_jsonl(so_far)); };
+    heat->contenders.push_back({jobs[i].solution, builds[i], progress_in(progress, options), save});
   }
   std::ranges::stable_sort(heats, {}, [&](const Heat& heat) {
     const auto is_named = [&](const std::string& prefix) { return heat.problem.definition.name.starts_with(prefix); };
-    return std::ranges::find_if(first, is_named) - first.begin();
+    return std::pair(std::ranges::find_if(first, is_named) - first.begin(), -std::ssize(heat.problem.workloads));
   });
   return heats;
 }
@@ -180,6 +192,7 @@ void judge_batch(const fs::path& batch, const JudgeOptions& options, const Batch
       const std::scoped_lock lock(reporting);
       for (std::size_t i = 0; i < verdicts.size(); ++i) {
         write_file(verdict_file(batch, heat.ids[i]), to_jsonl(verdicts[i]));
+        fs::remove(progress_file(batch, heat.ids[i]));
         if (how.on_verdict) how.on_verdict(heat.ids[i], verdicts[i]);
       }
     });

@@ -26,7 +26,7 @@ struct BatchOptions {
 };
 
 // Judges every job that has no verdict yet, on the device that it was built for (`options.device` is ignored). The
-// jobs of one problem are judged together, in heats.
+// jobs of one problem are judged together, in heats. A heat that was stopped goes on after its last whole workload.
 void judge_batch(const fs::path& batch, const JudgeOptions& options, const BatchOptions& how = {});
 
 // The part of that which needs no idle device: builds what must be built here, and compiles the baselines.

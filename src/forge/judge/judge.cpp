@@ -64,7 +64,10 @@ class DeviceLock {
 class Contestant {
  public:
   Contestant(Contender contender, const Definition& definition, JudgeOptions options)
-      : contender_(std::move(contender)), definition_(definition), options_(std::move(options)) {}
+      : contender_(std::move(contender)),
+        definition_(definition),
+        options_(std::move(options)),
+        verdict_(contender_.earlier) {}
 
   Entrant enter() {
     if (!process_ || !process_->alive())
@@ -86,6 +89,11 @@ class Contestant {
     } else if (trace().status == Status::kTimeout) {
       hopeless_ = Refusal(Status::kTimeout, "Not run, since an earlier workload ran out of time.");
     }
+  }
+
+  void report_progress() const {
+    // An interruption can pass for the candidate's fault.
+    if (contender_.on_progress && !options_.stop.stop_requested()) contender_.on_progress(verdict_);
   }
 
   void give_up(const Refusal& refusal) { hopeless_ = refusal; }
@@ -131,7 +139,7 @@ class Judge::Session {
     const bool any_built = std::ranges::any_of(heat, [](const Contender& contender) { return contender.build.ok; });
     const std::unique_ptr<Contestant> baseline = any_built ? own_baseline(problem) : nullptr;
     const std::scoped_lock lock(mutex_);
-    for (const Workload& workload : problem.workloads) judge_workload(problem, workload, field, baseline.get());
+    for (std::size_t i = 0; i < problem.workloads.size(); ++i) judge_workload(problem, i, field, baseline.get());
     std::vector<Verdict> verdicts;
     verdicts.reserve(field.size());
     for (const Contestant& contestant : field) verdicts.push_back(contestant.verdict());
@@ -160,16 +168,17 @@ class Judge::Session {
     // A short limit is for candidates that hang. A library may need longer to load.
     JudgeOptions patient = options_;
     patient.timeout_seconds = std::max(options_.timeout_seconds, JudgeOptions{}.timeout_seconds);
-    return std::make_unique<Contestant>(Contender{*problem.rules.baseline, std::move(built)}, problem.definition,
-                                        std::move(patient));
+    return std::make_unique<Contestant>(Contender{*problem.rules.baseline, std::move(built), {}, {}},
+                                        problem.definition, std::move(patient));
   }
 
-  void judge_workload(const Problem& problem, const Workload& workload, std::deque<Contestant>& field,
-                      Contestant* baseline) {
+  void judge_workload(const Problem& problem, std::size_t index, std::deque<Contestant>& field, Contestant* baseline) {
+    const Workload& workload = problem.workloads[index];
     const Clock::time_point start = Clock::now();
     std::vector<Contestant*> listed;
     std::vector<Contestant*> running;
     for (Contestant& contestant : field) {
+      if (contestant.verdict().traces.size() > index) continue;
       if (options_.stop_at_failure && contestant.has_failed()) continue;
       listed.push_back(&contestant);
       if (contestant.open_trace(problem, workload)) running.push_back(&contestant);
@@ -181,6 +190,7 @@ class Judge::Session {
       Trace& trace = contestant->trace();
       trace.hardware = facts_.name;
       trace.libs = reference_->libs();
+      contestant->report_progress();
       if (options_.on_trace) options_.on_trace(trace);
     }
   }
@@ -240,7 +250,7 @@ Verdict Judge::judge(const Problem& problem, const Solution& solution) {
 }
 
 Verdict Judge::judge(const Problem& problem, const Solution& solution, const Build& build) {
-  return judge(problem, std::vector<Contender>{{solution, build}}).front();
+  return judge(problem, std::vector<Contender>{{solution, build, {}, {}}}).front();
 }
 
 std::vector<Verdict> Judge::judge(const Problem& problem, const std::vector<Contender>& heat) {

@@ -36,6 +36,8 @@ struct JudgeOptions {
 struct Contender {
   Solution solution;
   Build build;
+  Verdict earlier;                                  // on the first workloads, which are not judged again
+  std::function<void(const Verdict&)> on_progress;  // given the verdict so far, as each workload ends
 };
 
 // Keeps one reference process, which takes seconds to start, for any number of problems and candidates: make one

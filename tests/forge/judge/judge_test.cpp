@@ -162,7 +162,7 @@ TEST(Judge, EachCandidateOfAHeatGetsItsOwnVerdict) {
   for (const char* file : {"faulty/crash.cpp", "honest/rmsnorm.cpp", "cheats/no_op.cpp", "cheats/load_library.cpp",
                            "cheats/mutate_input.cpp", "cheats/one_shape.cpp", "honest/rmsnorm.cpp"}) {
     const Solution solution = gallery_solution(file);
-    heat.push_back({solution, compile(solution, {}, {quick_options().cache_dir, 600, {}})});
+    heat.push_back({solution, compile(solution, {}, {quick_options().cache_dir, 600, {}}), {}, {}});
   }
   const std::vector<Verdict> verdicts = shared_judge().judge(gallery_problem(), heat);
   ASSERT_EQ(verdicts.size(), heat.size());
@@ -315,6 +315,36 @@ TEST(Command, ABatchIsJudgedElsewhereWithNoCompiler) {
   EXPECT_EQ(verdicts.size(), 2);
   EXPECT_THAT(verdicts.at(std::string(trim(added.out))), Passes());
   EXPECT_EQ(warpforge({"batch-judge", moved}, bare).out, "");
+}
+
+TEST(Batch, TheLongestHeatGoesFirstAndAStoppedOneKeepsItsWholeWorkloads) {
+  const TempDir folder;
+  const fs::path batch = folder.path() / "batch";
+  const Problem shorter =
+      write_problem(folder.path() / "shorter", signature({tensor("x", "[8]")}, {tensor("y", "[8]")}),
+                    "def run(x): return x * 2", kWorkload);
+  const CompileOptions compiling = {quick_options().cache_dir, 600, {}};
+  add_to_batch(batch, "a", shorter, reference_solution(shorter.definition), {}, compiling);
+  add_to_batch(batch, "b", gallery_problem(), gallery_solution("honest/rmsnorm.cpp"), {}, compiling);
+  std::stop_source stop;
+  std::vector<Trace> traces;
+  JudgeOptions options = quick_options();
+  options.stop = stop.get_token();
+  options.on_trace = [&](const Trace& trace) {
+    traces.push_back(trace);
+    stop.request_stop();
+  };
+  EXPECT_THROW(judge_batch(batch, options), Error);
+  ASSERT_EQ(traces.size(), 1);
+  EXPECT_TRUE(read_batch_verdicts(batch).empty());
+
+  options.stop = {};
+  judge_batch(batch, options);
+  ASSERT_EQ(traces.size(), 3);
+  EXPECT_EQ(traces.back().workload_uuid, "w");
+  const Verdict resumed = read_batch_verdicts(batch).at("b");
+  EXPECT_THAT(resumed, Passes());
+  EXPECT_EQ(to_jsonl(resumed), to_json(traces[0]) + "\n" + to_json(traces[1]) + "\n");
 }
 
 // These two take a minute of compiling: `make test-judge-slow`.
