@@ -53,7 +53,7 @@ typedef struct wd_packing {
   int64_t exception_list_bytes;
   int64_t packed_bytes;        /* of all four tensors */
   int32_t most_row_exceptions; /* in any one row */
-  int32_t gains;               /* nonzero when packing pays for every one of the E matrices; otherwise keep BF16 */
+  int32_t gains;               /* nonzero when packing pays, for each matrix and over all E; otherwise keep BF16 */
 } wd_packing;
 
 /* Fills `layout`, whose size is set. `scale_dtype` is as in wd_projection: 0 for the format's default. */

@@ -18,9 +18,10 @@ namespace {
 
 constexpr int64_t kEntryBytes = sizeof(uint32_t);
 
-// A row's exceptions are added one after another, so a matrix gains time only while they are far rarer than it takes
-// to gain memory. Trained weights have about one in 10,000.
-constexpr int64_t kFewestWeightsAnException = 256;
+// Packing gains time only while exceptions are far rarer than it takes to gain memory; docs/packed.md has the times.
+// One expert may have more than the mean allows: each dead neuron gives every row of its down matrix one.
+constexpr int64_t kFewestWeightsAnException = 2048;
+constexpr int64_t kFewestInOneMatrix = 256;
 
 wd_matrices checked_packed_matrices(const wd_matrices* pointer) {
   const wd_matrices matrices = checked_matrices(pointer);
@@ -60,10 +61,11 @@ wd_packing summary_of(const wd_matrices& matrices, std::span<const RowPlan> plan
       packing.most_row_exceptions = std::max<int32_t>(packing.most_row_exceptions, plan.exceptions);
     }
     const bool smaller = fixed_bytes / matrices.num_experts + list_bytes < weights * dtype_bytes(WD_BF16);
-    if (!smaller || exceptions * kFewestWeightsAnException > weights) packing.gains = 0;
+    if (!smaller || exceptions * kFewestInOneMatrix > weights) packing.gains = 0;
     packing.exceptions += exceptions;
     packing.exception_list_bytes += list_bytes;
   }
+  if (packing.exceptions * kFewestWeightsAnException > weights * matrices.num_experts) packing.gains = 0;
   packing.packed_bytes = fixed_bytes + packing.exception_list_bytes;
   return packing;
 }

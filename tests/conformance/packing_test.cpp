@@ -193,6 +193,20 @@ TEST_P(Packing, OneMatrixThatWouldNotGainIsReported) {
   EXPECT_FALSE(Packed(variant().device, weights, 8, 256).packing.gains);
 }
 
+TEST_P(Packing, ADeadNeuronPaysInOneExpertAndNotInAll) {
+  constexpr int kExperts = 16;
+  constexpr int kRows = 16;
+  constexpr int kColumns = 512;
+  Random random(6);
+  Bf16s weights = gaussian(size_t{kExperts} * kRows * kColumns, random);
+  const auto gains_with_dead_column_in = [&](int experts) {
+    for (int row = 0; row < experts * kRows; ++row) weights[row * kColumns + 7] = float_to_bf16(1e-28F);
+    return Packed(variant().device, weights, kExperts, kColumns).packing.gains != 0;
+  };
+  EXPECT_TRUE(gains_with_dead_column_in(1));
+  EXPECT_FALSE(gains_with_dead_column_in(kExperts));
+}
+
 TEST_P(Packing, PackedWeightsGiveWhatTheirSourceGives) {
   const ExpertsSpec spec{.experts = 2, .hidden = 288, .intermediate = 96};
   const TestExperts plain = random_experts(spec);
