@@ -1,7 +1,6 @@
 // The inline PTX of sm_90's copy engine and of the barriers that it completes. Addresses of 32 bits are shared memory.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda.h>
 
 #include <cstdint>
@@ -59,22 +58,6 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
 
 __device__ __forceinline__ void arrive_at_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-// One warp of each block of a cooperative launch calls this, and returns once all have. It keeps grid_group::sync()'s
-// protocol, on the word that the driver sets aside for it: the additions flip the top bit. That function would stop the
-// whole block, the warps that feed the ring too.
-__device__ __forceinline__ void meet_other_blocks() {
-  const uint32_t* word = &cooperative_groups::details::get_grid_workspace()->barrier;
-  const uint32_t share = blockIdx.x == 0 ? 0x80000000U - (gridDim.x - 1) : 1;
-  uint32_t before = 0;
-  if (elect_one())
-    asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(share) : "memory");
-  before = __reduce_or_sync(0xffffffffU, before);
-  uint32_t now;
-  do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(word) : "memory");
-  } while (__any_sync(0xffffffffU, (now ^ before) >> 31 == 0));
 }
 
 // Reads `bytes`, up to 16, and fills the rest of the vector with zeros. Does nothing unless `bytes` is positive.

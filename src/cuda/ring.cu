@@ -71,7 +71,7 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
 
   if (plan.launch == RingLaunch::kWhole) {
     __syncthreads();
-    if (warp == 0) meet_other_blocks();
+    if (warp == 0) GridMeeting::meet_last();
     __syncthreads();
     combine_workspace(step, [&](int token, int slot) { return table.pair_experts()[token * step.top_k + slot] >= 0; });
   }

@@ -4,6 +4,7 @@
 // A lone warp runs an instruction in about five cycles, so each does what it can before the stage's bytes are free.
 #pragma once
 
+#include "cuda/ring_meeting.cuh"
 #include "cuda/ring_notes.cuh"
 #include "cuda/tensor_map.h"
 
@@ -88,10 +89,9 @@ __device__ __forceinline__ const uint16_t* inputs_of(const ExpertsStep& step, co
                               : step.neurons.row<uint16_t>(uint32_t(pair));
 }
 
-__device__ __forceinline__ void wait_for_neurons(RingLaunch launch) {
+__device__ __forceinline__ void wait_for_neurons(RingLaunch launch, int leg) {
   if (launch == RingLaunch::kWhole) {
-    sync_threads(kNeuronsBarrier, kNeuronsThreads);
-    meet_other_blocks();
+    if (leg != kEndLeg) GridMeeting::wait_for_neurons(leg - kRounds);
   } else if (launch == RingLaunch::kDown) {
     wait_for_earlier_kernels();
     release_next_kernel();
@@ -102,7 +102,7 @@ __device__ __forceinline__ void wait_for_neurons(RingLaunch launch) {
 template <int Bits>
 __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingPlan& plan, const RingTable& table) {
   RingQueue queue;
-  bool has_neurons = false;
+  int last_ready_leg = kRounds - 1;
   for (;; queue.pass()) {
     queue.wait_until_described();
     const Stage stage = queue.stage();
@@ -113,9 +113,9 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
     const int columns = plan.phases[kind != kGateUpStage].steps * kRingStepColumns - column;
     const int bytes = 2 * min(columns, stage.span.units * unit_columns(Bits));
     const uint16_t* from = inputs_of(step, plan, kind, pair) + column;
-    if (kind != kGateUpStage && !has_neurons) {
-      wait_for_neurons(plan.launch);
-      has_neurons = true;
+    if (stage.band.leg > last_ready_leg) {
+      last_ready_leg = stage.band.leg;
+      wait_for_neurons(plan.launch, last_ready_leg);
     }
     if (kind == kEndStage) return;
     RingQueue::wait_for_room(stage.order);

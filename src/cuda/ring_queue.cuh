@@ -24,13 +24,19 @@ __device__ __forceinline__ uint32_t shared_address(uint32_t offset) {
 // The first two are the indices of their phases.
 enum StageKind : int { kGateUpStage, kDownStage, kEndStage };
 
+// A block goes through its share in legs: each round of gate/up, then each round of down. A round's neurons thus have a
+// leg's time to reach the other blocks, and seldom keep them waiting.
+constexpr int kEndLeg = kEndStage * kRounds;
+
 // A stage is described in three vectors, since a team reads the first once for a band and never needs the third.
 struct alignas(16) Band {
   Group group;
   int row;
   StageKind kind;
-  uint16_t strips;
-  uint16_t first_team;
+  uint8_t strips;
+  uint8_t first_team;
+  uint8_t leg;
+  uint8_t ended_rounds;  // a bit for each round to announce whose last stage was the one before
 };
 
 struct alignas(16) StageSpan {
@@ -128,9 +134,9 @@ class RingQueue {
   uint32_t position_;
 };
 
-// The teams' warps arrive here once they have stored their last neurons, and the inputs' loader waits for them.
+// One for each round. The teams' warps arrive once they have stored its neurons, and the scheduler waits for them.
 constexpr int kNeuronsBarrier = 1 + kTeams;
 constexpr int kNeuronsThreads = (kTeams * kTeamWarps + 1) * kWarpSize;
-constexpr int kPairWeightsBarrier = kNeuronsBarrier + 1;
+constexpr int kPairWeightsBarrier = kNeuronsBarrier + kRounds;
 
 }  // namespace wd::cuda

@@ -1,9 +1,10 @@
 // The warp that cuts a block's share of the step into stages, and finds each a place in the ring.
 //
-// The down weights depend only on the ids, so they follow the gate/up weights with no pause. Memory is then kept busy
-// by a ring's worth of them while the grid meets.
+// The down weights depend only on the ids, so they follow the gate/up weights with no pause. This warp runs far ahead
+// of the others, so it also has the time to announce the block's neurons.
 #pragma once
 
+#include "cuda/ring_meeting.cuh"
 #include "cuda/ring_share.cuh"
 
 namespace wd::cuda {
@@ -14,26 +15,56 @@ class StageCursor {
  public:
   __device__ StageCursor(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {}
 
-  __device__ StageKind kind() const { return kind_; }
+  __device__ int leg() const { return leg_; }
   __device__ int weight_bytes() const { return layout_.note_tables; }
   __device__ int bytes() const { return layout_.bytes; }
 
   __device__ Stage stage_at(uint32_t offset, uint32_t passed, uint32_t landed) const {
-    return {{group_, (band_first_ + strip_) * phase().strip_rows, kind_, uint16_t(strips_), uint16_t(team_)},
+    const int row = (band_first_ + strip_) * phase().strip_rows;
+    return {{group_, row, kind(), uint8_t(strips_), uint8_t(team_), uint8_t(leg_), uint8_t(ended_rounds_)},
             {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
             {passed, landed, offset + layout_.notes, uint16_t(layout_.notes_pitch), uint16_t(layout_.second_note)}};
   }
 
-  // Moves on to the next phase if this one is done, and sizes the stage.
+  // Moves on to the next leg that has strips left, and sizes the stage.
   __device__ __forceinline__ void settle() {
+    const int earlier_leg = leg_;
+    find_stage();
+    ended_rounds_ = plan_.launch == RingLaunch::kWhole ? rounds_before(leg_) ^ rounds_before(earlier_leg) : 0;
+  }
+
+  __device__ __forceinline__ void advance() {
+    unit_ += units_;
+    if (unit_ < phase().units) return;
+    unit_ = 0;
+    team_ = (team_ + strips_) % kTeams;
+    pass_strips(strips_);
+  }
+
+ private:
+  static __device__ int rounds_before(int leg) { return (1 << min(max(leg, 0), kRounds)) - 1; }
+
+  __device__ StageKind kind() const { return StageKind(leg_ / uint32_t{kRounds}); }
+  __device__ const RingPhase& phase() const { return plan_.phases[leg_ >= kRounds]; }
+  __device__ int leg_step() const { return plan_.rounds == kRounds ? 1 : kRounds; }
+  __device__ bool last() const { return unit_ + units_ == phase().units; }
+  __device__ int band_width() const { return min(kTeams, phase().strips - band_first_); }
+
+  __device__ __forceinline__ void find_stage() {
 #pragma unroll 1
-    while (left_ == 0) {
-      kind_ = kind_ == kBeforeStart                                         ? first_kind()
-              : kind_ == kGateUpStage && plan_.launch == RingLaunch::kWhole ? kDownStage
-                                                                            : kEndStage;
+    while (left_ == 0 || (group_index_ & (plan_.rounds - 1)) != leg_ % uint32_t{kRounds}) {
+      if (left_ != 0) {
+        pass_strips(min(band_width() - strip_, left_));
+        continue;
+      }
+      leg_ += leg_step();
       layout_ = {};
-      if (kind_ == kEndStage) return;
-      find_share();
+      if (leg_ == (plan_.launch == RingLaunch::kGateUp ? kRounds : kEndLeg)) {
+        leg_ = kEndLeg;
+        return;
+      }
+      if (leg_ % kRounds == 0) find_share();
+      go_to_first_strip();
     }
     if (unit_ == 0) {
       group_ = table_.group(group_index_);
@@ -45,35 +76,24 @@ class StageCursor {
     layout_ = phase().lay_out(Bits, strips_, units_, group_.size(), last());
   }
 
-  __device__ __forceinline__ void advance() {
-    unit_ += units_;
-    if (unit_ < phase().units) return;
-    unit_ = 0;
-    left_ -= strips_;
-    team_ = (team_ + strips_) % kTeams;
-    strip_ += strips_;
+  __device__ __forceinline__ void pass_strips(int count) {
+    left_ -= count;
+    strip_ += count;
     if (strip_ < band_width()) return;
     strip_ = 0;
     if (++group_index_ == groups_) group_index_ = 0, band_first_ += kTeams;
   }
 
- private:
-  static constexpr auto kBeforeStart = StageKind(-1);
-
-  __device__ StageKind first_kind() const { return plan_.launch == RingLaunch::kDown ? kDownStage : kGateUpStage; }
-  __device__ const RingPhase& phase() const { return plan_.phases[kind_ != kGateUpStage]; }
-  __device__ bool last() const { return unit_ + units_ == phase().units; }
-  __device__ int band_width() const { return min(kTeams, phase().strips - band_first_); }
-
   __device__ __forceinline__ void find_share() {
-    int first = 0;
-    int end = 0;
 #pragma unroll 1
-    for (int next = 0; next < 2; ++next) first = end, end = shares_.first_strip(phase().strips, blockIdx.x + next);
-    left_ = end - first;
+    for (int next = 0; next < 2; ++next) first_ = end_, end_ = shares_.first_strip(phase().strips, blockIdx.x + next);
+  }
+
+  __device__ __forceinline__ void go_to_first_strip() {
+    left_ = end_ - first_;
     if (left_ == 0) return;
-    band_first_ = first / uint32_t(groups_ * kTeams) * kTeams;
-    const uint32_t place = first - band_first_ * groups_;
+    band_first_ = first_ / uint32_t(groups_ * kTeams) * kTeams;
+    const uint32_t place = first_ - band_first_ * groups_;
     group_index_ = place / uint32_t(band_width());
     strip_ = place - group_index_ * band_width();
   }
@@ -82,8 +102,12 @@ class StageCursor {
   const RingTable& table_;
   const StripShares shares_{plan_, table_};
   const int groups_ = table_.groups();
-  StageKind kind_ = kBeforeStart;
-  int left_ = 0;  // strips
+  // One step before the first.
+  int leg_ = (plan_.launch == RingLaunch::kDown ? kRounds : 0) - leg_step();
+  int ended_rounds_ = 0;
+  int first_ = 0;  // of the block's strips
+  int end_ = 0;
+  int left_ = 0;
   int band_first_ = 0;
   int group_index_ = 0;
   int strip_ = 0;  // in the band
@@ -117,6 +141,16 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
   RingPlace place{};
   uint32_t slot_position = 0;  // lane s has slot s's
   uint32_t weights_since = 0;  // from that slot's stage on
+  int slot_leg = 0;
+  int round = plan.launch == RingLaunch::kWhole ? 0 : kRounds;  // the next to announce
+  // The teams must have been told of a stage of that leg.
+  const auto announce_rounds_before = [&](int leg) {
+#pragma unroll 1
+    for (; round < min(leg, kRounds); ++round) {
+      sync_threads(kNeuronsBarrier + round, kNeuronsThreads);
+      GridMeeting::announce_neurons(round);
+    }
+  };
   for (StageCursor<Bits> cursor(plan, table);; cursor.advance()) {
     cursor.settle();
     place = place.next(cursor.bytes(), ring_bytes);
@@ -128,11 +162,17 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
     weights_since += cursor.weight_bytes();
     const uint32_t landed = index - __popc(__ballot_sync(kAllLanes, stays && weights_since <= plan.window_bytes));
     if (uint32_t(lane_index()) == index % kRingSlots)
-      slot_position = place.position, weights_since = cursor.weight_bytes();
-    if (index >= RingQueue::kMostStages) RingQueue(index - RingQueue::kMostStages).wait_until_passed();
+      slot_position = place.position, weights_since = cursor.weight_bytes(), slot_leg = cursor.leg();
+    if (index >= RingQueue::kMostStages) {
+      // A down stage is not passed until every block has announced its round.
+      const uint32_t oldest = index - RingQueue::kMostStages;
+      announce_rounds_before(__shfl_sync(kAllLanes, slot_leg, oldest % kRingSlots));
+      RingQueue(oldest).wait_until_passed();
+    }
     queue.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset, passed, landed));
-    if (cursor.kind() == kEndStage) return;
+    if (cursor.leg() == kEndLeg) break;
   }
+  announce_rounds_before(kEndLeg);
 }
 
 }  // namespace wd::cuda

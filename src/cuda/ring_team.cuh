@@ -12,13 +12,12 @@ class Team {
       : step_(step), plan_(plan), table_(table), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    bool owes_neurons = plan_.launch == RingLaunch::kWhole;
     for (;;) {
       queue_.wait_until_described();
       const Band band = queue_.band();
-      if (band.kind != kGateUpStage && owes_neurons) {
-        arrive_at_threads(kNeuronsBarrier, kNeuronsThreads);
-        owes_neurons = false;
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        if ((band.ended_rounds >> round & 1) != 0) arrive_at_threads(kNeuronsBarrier + round, kNeuronsThreads);
       }
       if (band.kind == kEndStage) return;
       if (TeamSeat{warp_, 0}.strip(band) >= band.strips) {

@@ -47,13 +47,15 @@ WD_HOST_DEVICE float high_half(uint32_t pair) { return float_from_bits(pair & 0x
 
 // Half 0 or 1 of a pair, in both halves. On the GPU the instruction that uses it does this for nothing.
 WD_HOST_DEVICE uint32_t doubled_half(uint32_t pair, int half) {
-  const auto value = static_cast<uint16_t>(half == 0 ? pair : pair >> 16);
 #ifdef __CUDA_ARCH__
-  uint32_t both;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(value));
-  return both;
+  uint32_t low;
+  uint32_t high;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; mov.b32 %0, {a, a}; mov.b32 %1, {b, b}; }"
+      : "=r"(low), "=r"(high)
+      : "r"(pair));
+  return half == 0 ? low : high;
 #else
-  return value * 0x00010001U;
+  return (half == 0 ? pair & 0xffffU : pair >> 16) * 0x00010001U;
 #endif
 }
 
@@ -81,6 +83,14 @@ __device__ __forceinline__ void convert_e4m3(uint32_t word, uint32_t& low_pair, 
       "mov.b32 {a, b}, high; cvt.f32.f16 x, a; cvt.f32.f16 y, b; prmt.b32 %1, x, y, 0x7632; }"
       : "=r"(low_pair), "=r"(high_pair)
       : "r"(word));
+}
+
+// Only the low two bytes.
+__device__ __forceinline__ uint32_t convert_e4m3(uint32_t word) {
+  uint32_t pair;
+  uint32_t unused;
+  convert_e4m3(word, pair, unused);
+  return pair;
 }
 #else
 constexpr bool kConvertsE4m3 = false;
@@ -162,9 +172,14 @@ struct Widen<E2m1Element> {
   // finite, the products come out smaller by kShrink.
   static constexpr float kShrink = 256;
   static WD_HOST_DEVICE uint32_t operands_with_scales(uint32_t e4m3_pair) {
+    constexpr uint32_t kFactor = 0x7a807a80U;  // 2^118
+#if __CUDA_ARCH__ >= 900
+    return multiply_pairs(convert_e4m3(permute_bytes(e4m3_pair, 0, 0x20)), kFactor);
+#else
     const uint32_t scales = Widen<E4m3Element>::two(e4m3_pair, 0xa280, Widen<E4m3Element>::kOperand);
     const uint32_t nans = permute_bytes((e4m3_pair + 0x00010001U) ^ e4m3_pair, 0, 0xaa88);
-    return multiply_pairs(scales, 0x7a807a80U) | nans;  // 2^118
+    return multiply_pairs(scales, kFactor) | nans;
+#endif
   }
 };
 

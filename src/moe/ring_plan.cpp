@@ -88,6 +88,7 @@ struct Planner {
   [[nodiscard]] RingPlan plan() const {
     RingPlan plan{};
     plan.launch = tuning.ring_launches.value_or(1) == 1 ? RingLaunch::kWhole : RingLaunch::kGateUp;
+    plan.rounds = tuning.ring_rounds.value_or(kRounds);
     plan.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
     plan.top_k = FastDivisor::of(step.top_k);
     plan.blocks = FastDivisor::of(gpu.multiprocessors);
@@ -153,7 +154,8 @@ std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, 
   const FormatInfo& format = format_info(experts.format);
   const bool readable = is_readable(experts.up, format) && is_readable(experts.down, format) &&
                         (!experts.activation.gated() || is_readable(experts.gate, format));
-  const bool fits = gpu.shared_bytes_per_block >= kLeastSharedBytes && experts.hidden <= kWidestRingLayer;
+  const bool fits = gpu.shared_bytes_per_block >= kLeastSharedBytes && experts.hidden <= kWidestRingLayer &&
+                    gpu.multiprocessors <= kMostRingBlocks;
   if (!readable || !fits || tuning.ring.value_or(suits_ring(step, format) ? 1 : 0) == 0) return std::nullopt;
   return Planner{step, gpu, tuning}.plan();
 }

@@ -19,6 +19,9 @@ constexpr int kTeams = 4;
 constexpr int kTeamWarps = 4;
 constexpr int kRingWarps = kTeams * kTeamWarps + 4;  // and a scheduler and three loaders
 constexpr int kRingSlots = 32;
+constexpr int kRounds = 2;  // even groups, then odd ones
+constexpr int kBlockCountBits = 10;
+constexpr int kMostRingBlocks = (1 << kBlockCountBits) - 1;
 constexpr int kBoxBytes = 128;  // of a row, in one tensor copy
 constexpr int kRingStepColumns = 32;
 constexpr int kWidestRingLayer = 16384;  // bounds the workspace
@@ -115,6 +118,7 @@ enum class RingLaunch { kWhole, kGateUp, kDown };
 
 struct RingPlan {
   RingLaunch launch;
+  int rounds;  // 1 takes all groups in the first
   int group_log2;
   FastDivisor top_k;
   FastDivisor blocks;

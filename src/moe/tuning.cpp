@@ -25,6 +25,7 @@ constexpr std::array kKnobs{
     Knob{"head", &Tuning::head, 0, 64},
     Knob{"ring", &Tuning::ring, 0, 1, true},
     Knob{"ring_launches", &Tuning::ring_launches, 1, 2},
+    Knob{"ring_rounds", &Tuning::ring_rounds, 1, 2},
     Knob{"ring_stage", &Tuning::ring_stage, 1, 64},
     Knob{"ring_window", &Tuning::ring_window, 1, 256},
     Knob{"ring_size", &Tuning::ring_size, 1, 256},

@@ -22,6 +22,7 @@ struct Tuning {
 
   std::optional<int> ring;
   std::optional<int> ring_launches;
+  std::optional<int> ring_rounds;
   std::optional<int> ring_stage;
   std::optional<int> ring_size;
   std::optional<int> ring_window;
