@@ -1,4 +1,5 @@
-// Hopper's asynchronous instructions as functions, and the host calls that go with them.
+// Hopper's asynchronous instructions as functions, and the host calls that go with them. The NVFP4 expert links to
+// this file and to wgmma.h.
 #pragma once
 
 #include <cuda.h>
@@ -15,8 +16,8 @@ namespace hopper {
 
 using bf16 = __nv_bfloat16;
 
-constexpr int kDepth = 64;      // columns of a tile in shared memory: one span of the 128-byte swizzle
-constexpr int kRowBytes = 128;  // of such a tile
+constexpr int kSlab = 64;       // tiles are cut into slabs of so many columns, the width of the 128-byte swizzle
+constexpr int kRowBytes = 128;  // of a slab
 constexpr int kSharedBytes = 227 * 1024;
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;  // L2 policies
 
@@ -25,7 +26,10 @@ __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b)
 
 // Barriers and clusters. Shared memory is named by 32-bit addresses throughout.
 
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// The shuffle hides where the address came from, or the compiler would read a slow special register at every use.
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return __shfl_sync(~0u, uint32_t(__cvta_generic_to_shared(pointer)), 0);
+}
 
 __device__ inline uint32_t in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -40,18 +44,20 @@ __device__ inline void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-__device__ inline void barrier_arrive(uint32_t cluster_barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_barrier) : "memory");
+__device__ inline void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
 }
 
 __device__ inline void barrier_wait(uint32_t barrier, int parity) {
   asm volatile(
-      "{ .reg .pred done; .reg .u32 start, now;\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@done bra end; mov.u32 start, %%clock;\n"
+      "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@done bra end; mov.u32 now, %%clock; sub.u32 now, now, start; setp.lt.u32 done, now, 1000000000;\n"
-      "@done bra again; trap; end: }" ::"r"(barrier),
+      "@!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
@@ -63,11 +69,7 @@ __device__ inline bool elected() {
   return chosen;
 }
 
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
-
-// Orders no memory, and so does not wait for earlier stores.
+// Waits for the whole cluster. It orders no memory, and so does not wait for earlier stores.
 __device__ inline void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -88,29 +90,20 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void load_tile(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier,
+__device__ inline void load_tile(uint32_t to, const CUtensorMap& map, int row, int slab, uint32_t barrier,
                                  uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(row), "r"(slab), "r"(barrier), "l"(policy)
       : "memory");
 }
 
-__device__ inline void multicast_tile(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier,
-                                      uint16_t blocks) {
+__device__ inline void store_tile(const CUtensorMap& map, int row, int slab, uint32_t from) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks)
-      : "memory");
-}
-
-__device__ inline void store_tile(const CUtensorMap& map, int column, int row, uint32_t from) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {0, %1, %2}], [%3];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(column), "r"(row), "r"(from)
+      "r"(row), "r"(slab), "r"(from)
       : "memory");
 }
 
@@ -125,6 +118,8 @@ __device__ inline uint32_t pack(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
 }
+
+__device__ inline void operator+=(float4& a, float4 b) { a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 __device__ inline uint32_t transpose_8x8(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -141,38 +136,38 @@ __device__ inline void store_transposed(float4 sums, bf16* corner, int stride, i
   }
 }
 
-// Adds up the sums of the `splits` blocks whose ranks are `first_rank` plus multiples of `rank_step`, through the
-// shared memory at `inbox`. Each block ends with every splits-th group j of 8 columns, and calls emit(j, total).
-// The cluster's other threads must call stand_by_for_reduction().
+// Adds up the sums of a cluster's blocks, of which this is number `split`. Each ends with every splits-th group j of 8
+// columns, and calls emit(j, total). `barrier` expects one arrival. The other threads must call cluster_meet().
 template <int kColumns, class Emit>
-__device__ inline void reduce_in_cluster(const Sums& sums, float4* inbox, int threads, int splits, int split,
-                                         int first_rank, int rank_step, Emit emit) {
+__device__ inline void reduce_in_cluster(const Sums& sums, float4* inbox, uint32_t barrier, int threads, int splits,
+                                         int split, Emit emit) {
+  constexpr int kGroups = kColumns / 8;
+  if (threadIdx.x == 0) barrier_expect(barrier, ceil_div(kGroups - split, splits) * splits * threads * sizeof(float4));
+  uint32_t slot = shared_address(inbox) + (split * threads + threadIdx.x) * sizeof(float4);
   cluster_meet();  // the inboxes overlay the stages
-  uint32_t slot = shared_address(inbox + split * threads + threadIdx.x);
   int owner = 0;
 #pragma unroll
-  for (int j = 0; j < kColumns / 8; ++j) {
+  for (int j = 0; j < kGroups; ++j) {
     asm volatile(
-        "st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(in_block(slot, first_rank + owner * rank_step)),
-        "f"(sums[4 * j]), "f"(sums[4 * j + 1]), "f"(sums[4 * j + 2]), "f"(sums[4 * j + 3])
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            in_block(slot, owner)),
+        "r"(in_block(barrier, owner)), "f"(sums[4 * j]), "f"(sums[4 * j + 1]), "f"(sums[4 * j + 2]),
+        "f"(sums[4 * j + 3])
         : "memory");
     if (++owner == splits) owner = 0, slot += splits * threads * sizeof(float4);
   }
-  cluster_sync();
+  barrier_wait(barrier, 0);
+#pragma unroll 1
+  for (int j = split; j < kGroups; j += 2 * splits) {  // two at a time, to overlap their latencies
+    const int other = j + splits < kGroups ? j + splits : j;
+    float4 first = {}, second = {};
 #pragma unroll 2
-  for (int j = split; j < kColumns / 8; j += splits) {
-    float4 total = {};
     for (int from = 0; from < splits; ++from) {
-      const float4 part = inbox[(j - split + from) * threads + threadIdx.x];
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      first += inbox[(j - split + from) * threads + threadIdx.x];
+      second += inbox[(other - split + from) * threads + threadIdx.x];
     }
-    emit(j, total);
+    emit(j, first), emit(other, second);
   }
-}
-
-__device__ inline void stand_by_for_reduction() {
-  cluster_meet();
-  cluster_meet();
 }
 
 constexpr int inbox_bytes(int columns, int threads, int splits) { return round_up(columns / 8, splits) * threads * 16; }
@@ -187,22 +182,28 @@ inline void require(bool holds, const char* what) {
 
 inline void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
 
-// Swizzled tiles of `tile_rows` x kDepth in a row-major matrix. Reads outside it give zeros, and writes are dropped.
-inline CUtensorMap tile_map(const bf16* matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
-                            int promotion = 2) {
+// Tiles of a row-major matrix whose rows are cut into slabs of `slab_bytes`, laid out slab after slab. Slabs of 128
+// bytes are swizzled. Reads outside the matrix give zeros, and writes are dropped.
+inline CUtensorMap byte_map(const void* matrix, uint64_t rows, uint64_t row_bytes, uint32_t slab_bytes,
+                            uint32_t tile_rows, uint32_t tile_slabs) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t shape[] = {columns, rows}, stride[] = {columns * sizeof(bf16)};
-  const cuuint32_t tile[] = {kDepth, tile_rows}, steps[] = {1, 1};
+  const cuuint64_t shape[] = {slab_bytes / 2, rows, row_bytes / slab_bytes}, stride[] = {row_bytes, slab_bytes};
+  const cuuint32_t tile[] = {slab_bytes / 2, tile_rows, tile_slabs}, steps[] = {1, 1, 1};
+  const auto swizzle = slab_bytes == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  require(encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<bf16*>(matrix), shape, stride, tile, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CUtensorMapL2promotion(promotion),
+  require(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<void*>(matrix), shape, stride, tile, steps,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "the driver refused a tensor map");
   return map;
+}
+
+inline CUtensorMap tile_map(const bf16* matrix, int rows, int columns, int tile_rows, int tile_slabs) {
+  return byte_map(matrix, rows, columns * sizeof(bf16), kRowBytes, tile_rows, tile_slabs);
 }
 
 struct Launch {

@@ -9,10 +9,13 @@ namespace hopper {
 // 8j + 2c + e. A narrow product names only the first sums, and the rest take no registers.
 using Sums = float[128];
 
-// For a tile whose rows are 128 swizzled bytes. Adding 2 moves on by 16 values.
-__device__ inline uint64_t tile_descriptor(uint32_t address) {
+// Names a slab in shared memory: the varying half of its matrix descriptor. It counts in units of 16 bytes, so adding
+// 2 moves on by one product.
+__device__ inline uint32_t tile_descriptor(uint32_t address) { return 1 << 16 | (address & 0x3ffff) >> 4; }
+
+__device__ inline uint64_t whole_descriptor(uint32_t tile) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = 64ull << 32;
-  return kSwizzle128 | kEightRowStride | 1 << 16 | (address & 0x3ffff) >> 4;
+  return kSwizzle128 | kEightRowStride | tile;
 }
 
 // clang-format off
@@ -58,21 +61,21 @@ __device__ inline uint64_t tile_descriptor(uint32_t address) {
 
 // sums = a[64 x 16] * b[kColumns x 16]^T, plus the old sums if `add`. Both operands are in shared memory.
 template <int kColumns>
-__device__ inline void wgmma(Sums& sums, uint64_t a, uint64_t b, bool add) {
+__device__ inline void wgmma(Sums& sums, uint32_t a, uint32_t b, bool add) {
 #define FROM_SHARED(n) \
   if constexpr (kColumns == n) \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;" WGMMA(n) "%128, %129, add, 1, 1, 0, 0; }" \
-                 : BIND_SUMS : "l"(a), "l"(b), "r"(int(add)));
+                 : BIND_SUMS : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int(add)));
   EACH_WIDTH(FROM_SHARED)
 }
 
 // The same, with a in registers.
 template <int kColumns>
-__device__ inline void wgmma(Sums& sums, const uint32_t (&a)[4], uint64_t b, bool add) {
+__device__ inline void wgmma(Sums& sums, const uint32_t (&a)[4], uint32_t b, bool add) {
 #define FROM_REGISTERS(n) \
   if constexpr (kColumns == n) \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %133, 0;" WGMMA(n) "{%128,%129,%130,%131}, %132, add, 1, 1, 0; }" \
-                 : BIND_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
+                 : BIND_SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole_descriptor(b)), "r"(int(add)));
   EACH_WIDTH(FROM_REGISTERS)
 }
 // clang-format on

@@ -20,7 +20,7 @@ __device__ int ordered(float value) {
   return bits ^ ((bits >> 31) & 0x7fffffff);
 }
 
-struct Choice {
+struct alignas(8) Choice {
   int key;
   int expert;
 };
@@ -33,18 +33,23 @@ __device__ void order(Choice& high, Choice& low) {
 }
 
 // Lane i gets the i-th best of the warp's 128 choices, for i under 8. Each lane sorts its four, and the lane with the
-// best head gives it up.
+// best head gives it up. A vote finds that lane sooner than a second reduction would.
 __device__ Choice top_eight(Choice (&own)[4], int lane) {
   order(own[0], own[1]), order(own[2], own[3]), order(own[0], own[2]), order(own[1], own[3]), order(own[1], own[2]);
-  Choice result = {};
+  __shared__ Choice of_warps[kWarps][kTop];
+  Choice* best = of_warps[threadIdx.y];
 #pragma unroll
   for (int rank = 0; rank < kTop; ++rank) {
     const int key = __reduce_max_sync(~0U, own[0].key);
-    const int expert = __reduce_min_sync(~0U, own[0].key == key ? own[0].expert : kExperts);
-    if (lane == rank) result = {key, expert};
-    if (own[0].expert == expert) own[0] = own[1], own[1] = own[2], own[2] = own[3], own[3].key = INT_MIN;
+    const bool tied = own[0].key == key;
+    const bool first = (__ballot_sync(~0U, tied) & ((1U << lane) - 1)) == 0;
+    if (tied && first) {
+      best[rank] = own[0];
+      own[0] = own[1], own[1] = own[2], own[2] = own[3], own[3].key = INT_MIN;
+    }
   }
-  return result;
+  __syncwarp();
+  return best[lane % kTop];
 }
 
 __device__ float sum_of_eight(float value) {

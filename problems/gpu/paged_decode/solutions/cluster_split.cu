@@ -1,12 +1,9 @@
 // Paged decode with no staging. A cluster takes one key head of one sequence, and its warps take turns at 16 keys each.
-// A product does not care about the order of its dimensions, so 16-byte loads from the pages are tensor-core operands
-// as they arrive. The warps' sums meet in shared memory and the blocks' in the first block's, so there is no second
-// kernel.
-#include <cuda_bf16.h>
+// A dot product does not care about the order of its terms, so 16-byte loads from the pages feed the tensor cores as
+// they are. The warps' sums meet in shared memory, and the blocks' in the first block's: there is no second kernel.
 #include <cuda_runtime.h>
 #include <warpforge.h>
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -17,7 +14,6 @@ constexpr int kKeyHeads = 8;
 constexpr int kHeadPieces = 16;  // of 16 bytes
 constexpr int kPagePieces = kKeyHeads * kHeadPieces;
 constexpr int kStep = 16;           // keys
-constexpr int kWindow = 128;        // sequences that are sorted together
 constexpr float kNoScore = -1e30F;  // finite, so that a query with no key gives no NaN
 
 struct Problem {
@@ -27,8 +23,7 @@ struct Problem {
   float* lse;
   float scale;  // to base 2
   int batch, total_kv;
-  int splits;  // blocks in a cluster
-  bool longest_first, prefetch;
+  bool fetch_ahead;  // a warp asks L2 for its second and third steps at once
 };
 
 // Unnormalised attention over some keys, for the four query heads.
@@ -37,22 +32,16 @@ struct Partial {
   float2 weights[4];   // the top score, and the sum of weights
 };
 
-template <int kPolicy>
+// Each byte is read once, so it passes L1 by.
 __device__ uint4 stream(const uint4* from) {
   uint4 r;
-  if constexpr (kPolicy == 0) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-                 : "l"(from));
-  } else {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-                 : "l"(from), "l"(policy));
-  }
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(from));
   return r;
 }
+
+__device__ void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 __device__ void multiply(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -76,9 +65,7 @@ __device__ uint32_t word(const uint4& piece, int i) {
   return i == 0 ? piece.x : i == 1 ? piece.y : i == 2 ? piece.z : piece.w;
 }
 
-// One warp's share of the keys. Scores are q k^T, with a head in each row, and the sums v^T p^T, with one in each
-// column.
-template <int kPolicy>
+// One warp's share of the keys. Scores are q k^T, with a head to a row. Sums are v^T p^T, with a head to a column.
 __device__ void attend(const Problem& p, int sequence, int head, int first, int end, int stride, Partial& result) {
   const int lane = threadIdx.x % 32, row = lane / 4, column = lane % 4;
   // Past the end the last key is read again, and masked.
@@ -92,7 +79,7 @@ __device__ void attend(const Problem& p, int sequence, int head, int first, int 
     for (int i = 0; i < 2; ++i) {
       const uint4* from = address(p.k, pages, 8 * i + row) + column;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) k[i][j] = stream<kPolicy>(from + 4 * j);
+      for (int j = 0; j < 4; ++j) k[i][j] = stream(from + 4 * j);
     }
   };
   const auto load_values = [&](int pages) {
@@ -100,8 +87,14 @@ __device__ void attend(const Problem& p, int sequence, int head, int first, int 
     for (int i = 0; i < 4; ++i) {
       const uint4* from = address(p.v, pages, i / 2 * 8 + 2 * column + i % 2) + row;
 #pragma unroll
-      for (int j = 0; j < 2; ++j) v[i][j] = stream<kPolicy>(from + 8 * j);
+      for (int j = 0; j < 2; ++j) v[i][j] = stream(from + 8 * j);
     }
+  };
+
+  const auto fetch_ahead = [&](int pages) {
+    const int64_t line = int64_t{pages} * kPagePieces + head * kHeadPieces + lane / kStep * 8;
+    prefetch(p.k + line);
+    prefetch(p.v + line);
   };
 
   float o[8][4] = {}, top = kNoScore, total = 0;
@@ -110,16 +103,20 @@ __device__ void attend(const Problem& p, int sequence, int head, int first, int 
     const int pages = look_up(first);
     next_pages = look_up(first + stride);
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
+    for (int j = 0; j < 4; ++j) {
       q[j] = __ldg(p.q + ((int64_t{sequence} * kKeyHeads + head) * 4 + row % 4) * kHeadPieces + column + 4 * j);
+    }
+    const int later_pages = p.fetch_ahead ? look_up(first + 2 * stride) : 0;
     load_keys(pages);
     load_values(pages);
+    if (p.fetch_ahead && first + stride < end) fetch_ahead(next_pages);
+    if (p.fetch_ahead && first + 2 * stride < end) fetch_ahead(later_pages);
   }
   for (int key = first; key < end; key += stride) {
     const bool more = key + stride < end;
     const int pages = next_pages;
     next_pages = look_up(key + 2 * stride);
-    // A piece of q fills both halves of the rows: the upper meet the keys' first four words, and the lower the rest.
+    // A piece of q fills both halves of the rows: the upper meet the first half of the key's piece, the lower the rest.
     float s[4];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -174,18 +171,17 @@ __device__ void attend(const Problem& p, int sequence, int head, int first, int 
 }
 
 // Merges partials. Each of 128 threads gets four dimensions of one head.
-template <int kMost>
-__device__ void merge(const Partial* partials, int count, float4& sums, float2& weights) {
+template <int kCount>
+__device__ void merge(const Partial* partials, float4& sums, float2& weights) {
   const int head = threadIdx.x / 32, lane = threadIdx.x % 32;
   sums = {};
   weights = {kNoScore, 0};
 #pragma unroll
-  for (int i = 0; i < kMost; ++i) {
-    if (i < count) weights.x = fmaxf(weights.x, partials[i].weights[head].x);
+  for (int i = 0; i < kCount; ++i) {
+    weights.x = fmaxf(weights.x, partials[i].weights[head].x);
   }
 #pragma unroll
-  for (int i = 0; i < kMost; ++i) {
-    if (i >= count) continue;
+  for (int i = 0; i < kCount; ++i) {
     const float2 its = partials[i].weights[head];
     const float4 part = partials[i].sums[head][lane];
     const float share = fast_exp2(its.x - weights.x);
@@ -231,60 +227,35 @@ __device__ void await_partials(uint64_t& barrier) {
       : "memory");
 }
 
-// The sequence that has this place when each window of them is sorted by falling length.
-__device__ int by_length(const Problem& p, int place) {
-  __shared__ int lengths[kWindow], found;
-  const int first = place / kWindow * kWindow, count = min(kWindow, p.batch - first), own = threadIdx.x;
-  if (own < count) lengths[own] = p.starts[first + own + 1] - p.starts[first + own];
-  __syncthreads();
-  if (own < count) {
-    int longer = 0;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) longer += lengths[i] + (i < own) > lengths[own];
-    if (first + longer == place) found = first + own;
-  }
-  __syncthreads();
-  return found;
-}
-
-// Asks L2 for an even share of all the pages, which needs no offsets and keeps the memory busy however ragged they are.
-__device__ void prefetch_pages(const Problem& p) {
-  const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
-  const int key = threadIdx.x / 2 * blocks + block;
-  if (key >= p.total_kv) return;
-  const uint4* page = (threadIdx.x % 2 == 0 ? p.k : p.v) + int64_t{__ldg(p.pages + key)} * kPagePieces;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(page), "n"(kPagePieces * 16));
-}
-
-template <int kWarps, int kSplits, int kPolicy>
-__global__ void __launch_bounds__(32 * kWarps, kWarps == 16 ? 1 : 12 / kWarps)
-    decode(const __grid_constant__ Problem p) {
+template <int kWarps, int kSplits>
+__global__ void __launch_bounds__(32 * kWarps, 12 / kWarps) decode(const __grid_constant__ Problem p) {
   extern __shared__ Partial partials[];  // the warps', then the blocks'
   __shared__ uint64_t barrier;
   const int split = blockIdx.x % kSplits, head = blockIdx.x / kSplits % kKeyHeads, warp = threadIdx.x / 32;
-  int sequence = blockIdx.x / (kSplits * kKeyHeads);
-  if (p.longest_first) sequence = by_length(p, sequence);
+  const int sequence = blockIdx.x / (kSplits * kKeyHeads);
+  // The page numbers can be on their way to L2 before the offsets say who needs which.
+  if (threadIdx.x == 32 && blockIdx.x < (p.total_kv + 31) / 32) prefetch(p.pages + blockIdx.x * 32);
   const int start = p.batch == 1 ? 0 : __ldg(p.starts + sequence);
   const int end = p.batch == 1 ? p.total_kv : __ldg(p.starts + sequence + 1);
-  if (p.prefetch) prefetch_pages(p);
   if constexpr (kSplits > 1) {
     if (threadIdx.x == 0 && split == 0) expect_partials(barrier, kSplits);
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed.aligned;");
   }
-  attend<kPolicy>(p, sequence, head, __shfl_sync(kAllLanes, start + (warp * kSplits + split) * kStep, 0),
-                  __shfl_sync(kAllLanes, end, 0), kWarps * kSplits * kStep, partials[warp]);
+  // The shuffles tell the compiler that the loop is the same for the whole warp.
+  const int first = __shfl_sync(kAllLanes, start + (warp * kSplits + split) * kStep, 0);
+  attend(p, sequence, head, first, __shfl_sync(kAllLanes, end, 0), kWarps * kSplits * kStep, partials[warp]);
   __syncthreads();
   if constexpr (kSplits > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   if (warp >= 4) return;
   float4 sums;
   float2 weights;
-  merge<kWarps>(partials, kWarps, sums, weights);
+  merge<kWarps>(partials, sums, weights);
   if constexpr (kSplits > 1) {
     send(partials[kWarps + split], barrier, sums, weights);
     if (split != 0) return;
     await_partials(barrier);
-    merge<kSplits>(partials + kWarps, kSplits, sums, weights);
+    merge<kSplits>(partials + kWarps, sums, weights);
   }
   const float inverse = weights.y > 0 ? __fdividef(1, weights.y) : 0;
   const int64_t row = (int64_t{sequence} * kKeyHeads + head) * 4 + warp;
@@ -293,43 +264,40 @@ __global__ void __launch_bounds__(32 * kWarps, kWarps == 16 ? 1 : 12 / kWarps)
   if (threadIdx.x % 32 == 0) p.lse[row] = weights.x + __log2f(weights.y);
 }
 
-template <int kWarps, int kSplits, int kPolicy>
-void launch(const wf_call* call, bool longest_first, bool prefetch) {
-  const wf_tensor* in = call->inputs;
-  const Problem p = {static_cast<const uint4*>(in[0].data),
-                     static_cast<const uint4*>(in[1].data),
-                     static_cast<const uint4*>(in[2].data),
-                     static_cast<const int*>(in[3].data),
-                     static_cast<const int*>(in[4].data),
-                     static_cast<uint2*>(call->outputs[0].data),
-                     static_cast<float*>(call->outputs[1].data),
-                     static_cast<float>(in[5].scalar * M_LOG2E),
-                     static_cast<int>(in[0].shape[0]),
-                     static_cast<int>(in[4].elements),
-                     kSplits,
-                     longest_first,
-                     prefetch};
-  const auto kernel = decode<kWarps, kSplits, kPolicy>;
-  constexpr int kBytes = (kWarps + kSplits) * sizeof(Partial);
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {kSplits, 1, 1};
-  const cudaLaunchConfig_t config = {p.batch * kKeyHeads * kSplits,           32 * kWarps, kBytes,
-                                     static_cast<cudaStream_t>(call->stream), &cluster,    kSplits > 1};
-  cudaLaunchKernelEx(&config, kernel, p);
+template <int kWarps, int kSplits>
+void launch(const Problem& p, cudaStream_t stream) {
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {kSplits, 1, 1}}};
+  const cudaLaunchConfig_t config = {.gridDim = p.batch * kKeyHeads * kSplits,
+                                     .blockDim = 32 * kWarps,
+                                     .dynamicSmemBytes = (kWarps + kSplits) * sizeof(Partial),
+                                     .stream = stream,
+                                     .attrs = &cluster,
+                                     .numAttrs = kSplits > 1};
+  cudaLaunchKernelEx(&config, decode<kWarps, kSplits>, p);
 }
 
 }  // namespace
 
-#ifndef POLICY
-#define POLICY 0
-#endif
 extern "C" void run(const wf_call* call) {
-  const int64_t batch = call->inputs[0].shape[0], keys = call->inputs[4].elements;
+  const wf_tensor* in = call->inputs;
+  const int batch = static_cast<int>(in[0].shape[0]), total_kv = static_cast<int>(in[4].elements);
+  const Problem p = {.q = static_cast<const uint4*>(in[0].data),
+                     .k = static_cast<const uint4*>(in[1].data),
+                     .v = static_cast<const uint4*>(in[2].data),
+                     .starts = static_cast<const int*>(in[3].data),
+                     .pages = static_cast<const int*>(in[4].data),
+                     .output = static_cast<uint2*>(call->outputs[0].data),
+                     .lse = static_cast<float*>(call->outputs[1].data),
+                     .scale = static_cast<float>(in[5].scalar * M_LOG2E),
+                     .batch = batch,
+                     .total_kv = total_kv,
+                     .fetch_ahead = total_kv <= 4096};  // with more keys the memory is busy anyway
+  const auto stream = static_cast<cudaStream_t>(call->stream);
   if (batch == 0) return;
-  if (batch <= 2 && keys > 1024) return launch<6, 16, POLICY>(call, false, false);
-  if (batch <= 8) return launch<4, 8, POLICY>(call, false, false);
-  if (batch <= 16) return launch<6, 2, POLICY>(call, false, false);
-  launch<4, 4, POLICY>(call, true, false);
+  // Long sequences are split for balance. Short ones only while all blocks fit at once: each costs time to start.
+  if (batch == 1 && total_kv > 512) return launch<8, 8>(p, stream);
+  if (batch <= 5) return launch<4, 8>(p, stream);
+  if (total_kv / batch > 256) return launch<4, 4>(p, stream);
+  if (batch <= 16) return launch<6, 2>(p, stream);
+  launch<4, 1>(p, stream);
 }

@@ -5,6 +5,8 @@
 
 namespace hopper {
 
+__device__ inline uint32_t address(const void* in_shared) { return __cvta_generic_to_shared(in_shared); }
+
 __device__ inline void init_barrier(uint32_t barrier, int count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count));
 }
@@ -18,21 +20,12 @@ __device__ inline void arrive_when_copied(uint32_t barrier) {
 }
 
 __device__ inline void wait(uint32_t barrier, uint32_t parity) {
-#ifdef UNBOUNDED
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");
-#else
-  asm volatile(
-      "{ .reg .pred done; .reg .u32 n; mov.u32 n, 0;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@done bra out; add.u32 n, n, 1; setp.lt.u32 done, n, 200000; @done bra again; out: }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-#endif
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing.
@@ -79,17 +72,17 @@ __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Keeps the compiler from moving work on these registers across this point.
-template <int kCount>
-__device__ inline void pin(float (&values)[kCount]) {
+template <int kCount = 64>
+__device__ inline void pin(float (&values)[64]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // Waits until at most kPending groups are in flight, and keeps the compiler from reading `sums` any earlier.
-template <int kPending, int kCount>
-__device__ inline void await_products(float (&sums)[kCount]) {
+template <int kPending, int kCount = 64>
+__device__ inline void await_products(float (&sums)[64]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(sums);
+  pin<kCount>(sums);
 }
 
 // A matrix in shared memory is rows of 128 bytes under the 128-byte swizzle, in groups of eight that are 1,024 bytes
@@ -119,13 +112,15 @@ __device__ inline void multiply(float (&d)[64], const uint32_t (&a)[4], uint32_t
                  "n"(int{kRowsAreK}));
 }
 
-// The same with `a` in shared memory.
-__device__ inline void multiply(float (&d)[64], uint32_t a, uint32_t b, bool add) {
+// The first 64 columns only, with the rows of b as its n.
+__device__ inline void multiply_half(float (&d)[64], const uint32_t (&a)[4], uint32_t b, bool add) {
   asm volatile(
-      "{ .reg .pred p; .reg .b64 a, b; setp.ne.u32 p, %66, 0; mov.b64 a, {%64, %67}; mov.b64 b, {%65, "
-      "%67};\n" HOPPER_PRODUCT "a, b, p, 1, 1, 0, 0; }"
-      : HOPPER_64(d)
-      : "r"(a), "r"(b), "r"(uint32_t{add}), "n"(kSwizzledRows));
+      "{ .reg .pred p; .reg .b64 b; setp.ne.u32 p, %37, 0; mov.b64 b, {%36, %38};\n"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, "
+      "%13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+      "{%32, %33, %34, %35}, b, p, 1, 1, 0; }"
+      : HOPPER_8(d, 0), HOPPER_8(d, 8), HOPPER_8(d, 16), HOPPER_8(d, 24)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(uint32_t{add}), "n"(kSwizzledRows));
 }
 
 }  // namespace hopper

@@ -1,5 +1,11 @@
-// Paged causal prefill on warp-group products. The four query heads that share a key head are packed into the rows of
-// one tile. A producer group gathers pages into swizzled shared memory, and consumer groups multiply.
+// Paged causal prefill on Hopper's warp-group products.
+// - The four query heads that share a key head are packed into the rows of a tile, so they share each gathered page.
+// - A producer group gathers queries, keys and values into one ring of swizzled slots, in the order of their use.
+// - Consumer groups take turns on the tensor cores, as in FlashAttention-3. Each runs a block's softmax beside the
+//   previous block's product with the values, also from one tile to the next. As in FlashAttention-4, it rescales its
+//   sums only when a maximum has grown by much.
+// - Thread blocks are persistent, and work out their own tiles, dearest first, so nothing is planned on the host.
+// As in FlashInfer's Hopper kernel, only a slot's barrier lies between its copies and the products that read it.
 #include <cuda_runtime.h>
 #include <warpforge.h>
 
@@ -17,10 +23,9 @@ constexpr int kKeyHeads = 8;
 constexpr int kQueryHeads = 32;
 constexpr int kHeadBytes = 256;
 constexpr int kKeys = 128;           // in a block of keys or values
-constexpr int kPanel = kKeys * 128;  // a block is two panels of 64 columns
-constexpr int kBlock = 2 * kPanel;
-constexpr int kWarpPanel = 16 * 128;  // a warp's rows in one panel of queries
-constexpr int kGroupPanel = 4 * kWarpPanel;
+constexpr int kPanel = kKeys * 128;  // a slot is two panels, each 128 rows of 64 columns
+constexpr int kWarpRows = 16 * 128;  // bytes of a panel that hold one consumer warp's queries
+constexpr int kSlots = 7;
 constexpr int kMaxRounds = 128;  // tiles that a thread block takes in one launch
 constexpr float kHeadroom = 8;   // weights may reach 2^8 before the sums are rescaled
 
@@ -45,48 +50,32 @@ struct alignas(16) Tile {
   __device__ int blocks() const { return max(1, (keys + kKeys - 1) / kKeys); }
 };
 
-template <int kGroupCount, bool kOverlapped, bool kTurns, bool kFenced = false, bool kLate = true>
-struct Shape {
-  static constexpr int kGroups = kGroupCount;
-  static constexpr bool kOverlap = kOverlapped;
-  static constexpr bool kTakeTurns = kTurns;
-  static constexpr bool kFence = kFenced;
-  static constexpr bool kLateWait = kLate;
-  static constexpr int kTokens = 16 * kGroups;
-  static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr int kQuerySlots = kOverlap ? 1 : 2;
-  static constexpr int kQueryBytes = kGroups * 2 * kGroupPanel;
-  // Offsets in shared memory.
-  static constexpr int kK = 0, kV = 2 * kBlock, kQ = 4 * kBlock;
-  static constexpr int kTiles = kQ + 2 * kQueryBytes;
-  static constexpr int kBarriers = kTiles + (kMaxRounds + 1) * sizeof(Tile);
-  static constexpr int kBytes = kBarriers + 3 * 32;
+struct Shared {
+  char slots[kSlots][2 * kPanel];
+  Tile tiles[kMaxRounds + 1];
+  uint64_t full[kSlots], empty[kSlots];
 };
 
-// Slots that the producer fills and the consumers empty, in turn.
-template <int kSlots>
-struct Ring {
-  uint32_t barriers;
+extern __shared__ __align__(1024) Shared shared[];
 
-  __device__ static int slot(uint32_t n) { return n % kSlots; }
-  __device__ uint32_t full(uint32_t n) const { return barriers + 8 * slot(n); }
-  __device__ uint32_t empty(uint32_t n) const { return full(n) + 16; }
-  __device__ void await_empty(uint32_t n) const { wait(empty(n), (n / kSlots & 1) ^ 1); }
-  __device__ void await_full(uint32_t n) const { wait(full(n), n / kSlots & 1); }
-  __device__ void release(uint32_t n) const {
-    if (threadIdx.x % 32 == 0) arrive(empty(n));
+// A place in the ring. The producer and each consumer walk it in the same order.
+struct Slot {
+  uint32_t index = 0, lap = 0;
+
+  __device__ uint32_t data() const { return address(shared->slots) + index * sizeof shared->slots[0]; }
+  __device__ uint32_t full() const { return address(shared->full) + index * 8; }
+  __device__ uint32_t empty() const { return address(shared->empty) + index * 8; }
+  __device__ void await_full() const { wait(full(), lap); }
+  __device__ void await_empty() const { wait(empty(), lap ^ 1); }
+  __device__ void release() const {
+    if (threadIdx.x % 32 == 0) arrive(empty());
   }
-};
 
-extern __shared__ __align__(1024) char shared[];
-
-template <class S>
-struct Stage {
-  uint32_t base = __cvta_generic_to_shared(shared);
-  Ring<2> k{base + S::kBarriers}, v{base + S::kBarriers + 32};
-  Ring<S::kQuerySlots> q{base + S::kBarriers + 64};
-
-  __device__ Tile& tile(int round) const { return reinterpret_cast<Tile*>(shared + S::kTiles)[round]; }
+  __device__ Slot operator++(int) {
+    const Slot before = *this;
+    if (++index == kSlots) index = 0, lap ^= 1;
+    return before;
+  }
 };
 
 // The tile of this rank, when each 32 sequences' tiles are sorted by falling cost. A whole warp calls it.
@@ -132,71 +121,65 @@ __device__ Tile find_tile(const Problem& p, int item) {
 // Where 16-byte piece 0 to 7 of a row lies in a swizzled panel.
 __device__ uint32_t swizzled(int row, int piece) { return row * 128 + (piece ^ row % 8) * 16; }
 
-template <class S>
-struct Producer : Stage<S> {
+// Each warp fills 32 rows of a slot, four at a time, with eight lanes to a row.
+template <int kTokens>
+struct Producer {
   const Problem& p;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int own_row = warp * 32 + lane % 8 * 4 + lane / 8;  // whose source this thread finds
+  Slot next;
 
-  __device__ explicit Producer(const Problem& problem) : p(problem) {}
-
-  // Each thread looks up one key of the block, as a row of the cache. It is negative past the last key.
-  __device__ int look_up(const Tile& tile, int block) const {
-    const int key = block * kKeys + threadIdx.x;
-    return block >= 0 && key < tile.keys ? __ldg(p.pages + tile.kv_start + key) : -1;
+  // Past the last key it is that key's page again, or -1 if the whole warp is past it.
+  __device__ int page_of(const Tile& tile, int block) const {
+    if (tile.tokens == 0 || block * kKeys + warp * 32 >= tile.keys) return -1;
+    return __ldg(p.pages + (tile.kv_start + min(block * kKeys + own_row, tile.keys - 1)));
   }
 
-  __device__ void gather(const Ring<2>& ring, uint32_t n, int offset, const char* cache, int head, int page) const {
-    const uint32_t to = this->base + offset + ring.slot(n) * kBlock + swizzled(warp * 32 + lane / 8, lane % 8);
-    const char* from = cache + head * kHeadBytes + lane % 8 * 16;
-    ring.await_empty(n);
+  // `source` counts heads from the tensor's start, and is negative for zeros.
+  __device__ void gather(const char* tensor, int source) {
+    // All the addresses come first. Reusing one pair of registers would make each copy wait for the one before.
+    const char *column = tensor + lane % 8 * 16, *from[8];
+    asm("" : "+l"(column));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int its_page = __shfl_sync(kAllLanes, page, i * 4 + lane / 8);
-      const char* row = from + int64_t{its_page} * (kKeyHeads * kHeadBytes);
-      const uint32_t place = (to ^ i % 2 * 64) + i * 4 * 128;
-      copy_or_zero(place, row, its_page < 0);
-      copy_or_zero(place + kPanel, row + 128, its_page < 0);
+      from[i] = column + uint64_t{__shfl_sync(kAllLanes, uint32_t(source), i, 8)} * kHeadBytes;
+      asm volatile("" : "+l"(from[i]));
     }
-    arrive_when_copied(ring.full(n));
-  }
-
-  __device__ void load_queries(const Tile& tile, int round) const {
-    const uint32_t to = this->base + S::kQ + this->q.slot(round) * S::kQueryBytes + swizzled(threadIdx.x / 8, lane % 8);
-    const int64_t row = int64_t{tile.q_end - S::kTokens + warp} * kQueryHeads + tile.head * 4 + lane / 8;
-    const char* from = p.q + row * kHeadBytes + lane % 8 * 16;
-    this->q.await_empty(round);
+    const Slot slot = next++;
+    const uint32_t to = slot.data() + swizzled(warp * 32 + lane / 8, lane % 8);
+    slot.await_empty();
 #pragma unroll
-    for (int i = 0; i < S::kTokens / 4; ++i) {
-      const bool absent = i * 4 + warp < S::kTokens - tile.tokens;
-      const uint32_t place = to + i / 4 * 2 * kGroupPanel + i % 4 * kWarpPanel;
-      copy_or_zero(place, from + i * 4 * kQueryHeads * kHeadBytes, absent);
-      copy_or_zero(place + kGroupPanel, from + i * 4 * kQueryHeads * kHeadBytes + 128, absent);
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t place = (to ^ i % 2 * 64) + i * 4 * 128;
+      copy_or_zero(place, from[i], source < 0);
+      copy_or_zero(place + kPanel, from[i] + 128, source < 0);
     }
-    arrive_when_copied(this->q.full(round));
+    arrive_when_copied(slot.full());
   }
 
-  __device__ __forceinline__ void run() const {
-    uint32_t n = 0;
-    int last_page = 0, last_head = 0;
-    for (int round = 0;; ++round) {
-      const Tile tile = this->tile(round);
-      if (tile.tokens == 0) break;
-      int page = look_up(tile, tile.blocks() - 1);
-      load_queries(tile, round);
-      for (int block = tile.blocks() - 1; block >= 0; --block, ++n) {
-        const int next_page = look_up(tile, block - 1);
-        gather(this->k, n, S::kK, p.k, tile.head, page);
-        if constexpr (S::kOverlap) {  // values are needed one step after their keys
-          if (n > 0) gather(this->v, n - 1, S::kV, p.v, last_head, last_page);
-          last_page = page;
-          last_head = tile.head;
-        } else {
-          gather(this->v, n, S::kV, p.v, tile.head, page);
-        }
-        page = next_page;
+  __device__ void gather_queries(const Tile& tile) {
+    const int token = tile.q_end - min(kTokens - own_row / 4, int{tile.tokens});
+    gather(p.q, warp * 8 < kTokens ? token * kQueryHeads + tile.head * 4 + own_row % 4 : -1);
+  }
+
+  // Blocks go from the diagonal to the first key, and values are needed one step after their keys.
+  __device__ __forceinline__ void run() {
+    const Tile* upcoming = shared->tiles;
+    Tile tile = *upcoming++;
+    if (tile.tokens == 0) return;
+    int page = page_of(tile, tile.blocks() - 1), last_source = 0;
+    for (bool started = false; tile.tokens > 0;) {
+      gather_queries(tile);
+      for (int block = tile.blocks() - 1; block >= 0; --block, started = true) {
+        const int source = page * kKeyHeads + tile.head;
+        if (block == 0) tile = *upcoming++;
+        page = page_of(tile, (block == 0 ? tile.blocks() : block) - 1);
+        gather(p.k, source);
+        if (started) gather(p.v, last_source);
+        last_source = source;
       }
     }
-    if (S::kOverlap && n > 0) gather(this->v, n - 1, S::kV, p.v, last_head, last_page);
+    gather(p.v, last_source);
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 };
@@ -206,14 +189,15 @@ struct Softmax {
   float top[2] = {-1e30F, -1e30F};  // scaled; finite, so that a row with no key gives no NaN
   float sum[2] = {0, 0};
 
-  // Turns scores into weights. Returns whether earlier sums must be multiplied by `shrink`.
-  __device__ __forceinline__ bool weigh(float (&s)[64], float scale, float (&shrink)[2]) {
+  // Raises the tops if these scores need it. Returns whether earlier sums must then be multiplied by `shrink`.
+  template <int kCount>
+  __device__ __forceinline__ bool raise(const float (&s)[64], float scale, float (&shrink)[2]) {
     float high[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float even = s[2 * r], odd = s[2 * r + 1];
 #pragma unroll
-      for (int i = 4; i < 64; i += 4) even = fmaxf(even, s[i + 2 * r]), odd = fmaxf(odd, s[i + 2 * r + 1]);
+      for (int i = 4; i < kCount; i += 4) even = fmaxf(even, s[i + 2 * r]), odd = fmaxf(odd, s[i + 2 * r + 1]);
       high[r] = fmaxf(even, odd) * scale;
     }
     const bool grown = __any_sync(kAllLanes, high[0] > top[0] + kHeadroom || high[1] > top[1] + kHeadroom);
@@ -227,112 +211,159 @@ struct Softmax {
         top[r] = high[r];
       }
     }
+    return grown;
+  }
+
+  // Turns scores into weights.
+  template <int kCount>
+  __device__ __forceinline__ void weigh(float (&s)[64], float scale) {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       s[i] = fast_exp2(fmaf(s[i], scale, -top[i / 2 % 2]));
       sum[i / 2 % 2] += s[i];
     }
-    return grown;
   }
 };
 
-template <class S>
-struct Consumer : Stage<S> {
+// A warp has 16 rows: four tokens of four heads. kCount is a thread's scores in a block: 64, or 32 if the block has at
+// most half its keys.
+template <int kGroups>
+struct Consumer {
+  static constexpr int kTokens = 16 * kGroups;
+
   const Problem& p;
   // The caller owns these: the compiler would keep one object of their joint size in local memory.
   float (&o)[64], (&s)[64];
   uint32_t (&weights)[8][4], (&queries)[8][4];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 - 4, 0), lane = threadIdx.x % 32;
-  const int group = warp / 4;
-
-  __device__ uint32_t own_rows(int slot) const {
-    return this->base + S::kQ + slot * S::kQueryBytes + group * 2 * kGroupPanel + warp % 4 * kWarpPanel;
-  }
-
-  // This lane's address for moving columns 16 i to 16 i + 15 of the warp's rows as four 8 x 8 matrices.
-  __device__ uint32_t fragment(int slot, int i) const {
-    return (own_rows(slot) + swizzled(lane % 16, lane / 16) ^ i % 4 * 32) + i / 4 * kGroupPanel;
-  }
-
-  __device__ void take_queries(int round) {
-    this->q.await_full(round);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) load_matrices(queries[i], fragment(0, i));
-    __syncwarp();
-    this->q.release(round);
-  }
+  Slot next;
+  Softmax softmax;
+  int keys = 0;       // that the tile's last token sees, from the start of the block in `weights`
+  bool first = true;  // that block is its tile's first, so it starts the sums
+  bool half = false;  // it has at most half its keys
 
   __device__ void await_turn() const {
-    if (S::kTakeTurns) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+    if (kGroups > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
   }
 
   __device__ void pass_turn() const {
-    if (S::kTakeTurns) asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == S::kGroups ? 1 : group + 2) : "memory");
+    if (kGroups > 1) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
   }
 
-  __device__ __forceinline__ void start_scores(uint32_t n, int round) {
-    this->k.await_full(n);
-    if (S::kFence) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    await_turn();
-    const uint32_t keys = describe(this->base + S::kK + n % 2 * kBlock, 16);
-    const uint32_t rows = describe(this->base + S::kQ + round % 2 * S::kQueryBytes + group * 2 * kGroupPanel, 16);
+  // This lane's address for moving columns 16 i to 16 i + 15 of the warp's rows as four 8 x 8 matrices.
+  __device__ uint32_t fragment(Slot slot, int i) const {
+    return slot.data() + warp * kWarpRows + (swizzled(lane % 16, lane / 16) ^ i % 4 * 32) + i / 4 * kPanel;
+  }
+
+  // Returns the tile's number of blocks.
+  __device__ int begin(const Tile& tile, Slot slot) {
+    slot.await_full();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) load_matrices(queries[i], fragment(slot, i));
+    __syncwarp();
+    softmax = {};
+    keys = tile.keys - (tile.blocks() - 1) * kKeys;
+    return tile.blocks();
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void start_scores(Slot slot) {
+    const uint32_t block = describe(slot.data(), 16);
     begin_products();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t b = keys + (i / 4 * kPanel + i % 4 * 32) / 16;
-      if constexpr (S::kOverlap) {
-        multiply<false>(s, queries[i], b, i > 0);
+      const uint32_t columns = block + (i / 4 * kPanel + i % 4 * 32) / 16;
+      if constexpr (kCount == 32) {
+        multiply_half(s, queries[i], columns, i > 0);
       } else {
-        multiply(s, rows + (i / 4 * kGroupPanel + i % 4 * 32) / 16, b, i > 0);
+        multiply<false>(s, queries[i], columns, i > 0);
       }
     }
     commit_products();
   }
 
-  __device__ __forceinline__ void start_values(uint32_t n, bool add) {
-    this->v.await_full(n);
-    if (S::kFence) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    const uint32_t values = describe(this->base + S::kV + n % 2 * kBlock, kPanel);
+  // Keys 16 kBegin to 16 kEnd - 1 of the block.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void start_values(Slot slot) {
+    const uint32_t block = describe(slot.data(), kPanel);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) multiply<true>(o, weights[i], values + i * 16 * 128 / 16, add || i > 0);
+    for (int i = kBegin; i < kEnd; ++i) multiply<true>(o, weights[i], block + i * 16 * 128 / 16, !first || i > 0);
     commit_products();
   }
 
-  // `keys` of this block are visible to the tile's last token.
-  __device__ __forceinline__ void mask(int keys) {
-    if (keys - (S::kTokens - 1) >= kKeys) return;
-    const int visible = keys - (S::kTokens - 1) + warp * 4 + lane / 16 - lane % 4 * 2;
+  __device__ __forceinline__ void start_all_values(Slot slot) {
+    if (half) {
+      start_values<0, 4>(slot);
+    } else {
+      start_values<0, 8>(slot);
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void mask() {
+    if (keys - (kTokens - 1) >= kKeys) return;
+    const int visible = keys - (kTokens - 1) + warp * 4 + lane / 16 - lane % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 64; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (i / 4 * 8 + i % 2 - (i & 2) >= visible) s[i] = -INFINITY;  // the second row is two tokens later
     }
   }
 
+  template <int kCount>
   __device__ void round_weights() {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) weights[i / 4][i % 4] = pack_bf16(s[2 * i], s[2 * i + 1]);
+    for (int i = 0; i < kCount / 2; ++i) weights[i / 4][i % 4] = pack_bf16(s[2 * i], s[2 * i + 1]);
   }
 
-  __device__ void rescale(const float (&shrink)[2]) {
+  // Adds the weighted values of the block before to the sums, and meanwhile finds this block's weights.
+  template <int kCount, bool kSameTile>
+  __device__ __forceinline__ void step() {
+    const Slot k = next++, v = next++;
+    k.await_full();
+    await_turn();
+    start_scores<kCount>(k);
+    v.await_full();
+    // A warp stalls until its products have begun, so half are held back, to be issued among the exponentials.
+    if constexpr (kSameTile) {
+      start_values<0, 4>(v);
+    } else {
+      start_all_values(v);
+    }
+    pass_turn();
+    await_products<1, kCount>(s);
+    k.release();
+    mask<kCount>();
+    float shrink[2];
+    const bool grown = softmax.raise<kCount>(s, p.scale, shrink);
+    if (kSameTile && !half) start_values<4, 8>(v);
+    softmax.weigh<kCount>(s, p.scale);
+    pin<kCount>(s);
+    v.await_full();  // long since full: the loop keeps ptxas from moving the next wait above the softmax
+    await_products<0>(o);
+    v.release();
+    if (kSameTile && grown) {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) o[i] *= shrink[i / 2 % 2];
+      for (int i = 0; i < 64; ++i) o[i] *= shrink[i / 2 % 2];
+    }
+    round_weights<kCount>();
+    first = !kSameTile;
+    half = kCount == 32;
   }
 
-  // Normalises the warp's rows, and writes them through shared memory so that each store covers whole lines.
-  __device__ __forceinline__ void write(int round, const Softmax& softmax, int slot) {
-    const Tile tile = this->tile(round);
-    const int64_t first_row = int64_t{tile.q_end - S::kTokens + warp * 4} * kQueryHeads + tile.head * 4;
-    const int absent = S::kTokens - tile.tokens - warp * 4;
+  // Normalises the warp's rows, and writes them through its part of a slot, so that each store covers whole lines.
+  __device__ __forceinline__ void write(const Tile& tile, const Softmax& finished, Slot slot) {
+    const int64_t first_row = int64_t{tile.q_end - kTokens + warp * 4} * kQueryHeads + tile.head * 4;
+    const int absent = kTokens - tile.tokens - warp * 4;
     float inverse[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float sum = softmax.sum[r] + __shfl_xor_sync(kAllLanes, softmax.sum[r], 1);
+      float sum = finished.sum[r] + __shfl_xor_sync(kAllLanes, finished.sum[r], 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       inverse[r] = sum > 0 ? __fdividef(1, sum) : 0;
       const int token = lane / 16 + 2 * r;
       if (lane % 4 == 0 && token >= absent) {
-        p.lse[first_row + token * kQueryHeads + lane / 4 % 4] = softmax.top[r] + __log2f(sum);
+        p.lse[first_row + token * kQueryHeads + lane / 4 % 4] = finished.top[r] + __log2f(sum);
       }
     }
 #pragma unroll
@@ -346,10 +377,10 @@ struct Consumer : Stage<S> {
     }
     __syncwarp();
     char* to = p.output + (first_row + lane / 8) * kHeadBytes + lane % 8 * 16;
-    const uint32_t from = own_rows(slot) + swizzled(lane / 8, lane % 8);
+    const uint32_t from = slot.data() + warp * kWarpRows + swizzled(lane / 8, lane % 8);
     uint4 pieces[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) pieces[i] = load_shared((from ^ i / 2 % 2 * 64) + i / 2 * 512 + i % 2 * kGroupPanel);
+    for (int i = 0; i < 8; ++i) pieces[i] = load_shared((from ^ i / 2 % 2 * 64) + i / 2 * 512 + i % 2 * kPanel);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (i / 2 >= absent) *reinterpret_cast<uint4*>(to + i / 2 * kQueryHeads * kHeadBytes + i % 2 * 128) = pieces[i];
@@ -357,122 +388,84 @@ struct Consumer : Stage<S> {
     __syncwarp();
   }
 
-  // One product at a time: the other groups keep the tensor cores busy during this one's softmax.
-  __device__ __forceinline__ void run_plain() {
-    uint32_t n = 0;
-    for (int round = 0; this->tile(round).tokens > 0; ++round) {
-      const int keys = this->tile(round).keys, first = this->tile(round).blocks() - 1;
-      Softmax softmax;
-      this->q.await_full(round);
-      for (int block = first; block >= 0; --block, ++n) {
-        start_scores(n, round);
-        pass_turn();
-        await_products<0>(s);
-        this->k.release(n);
-        mask(keys - block * kKeys);
-        float shrink[2];
-        if (softmax.weigh(s, p.scale, shrink) && block != first) rescale(shrink);
-        round_weights();
-        start_values(n, block != first);
-        await_products<0>(o);
-        this->v.release(n);
-      }
-      write(round, softmax, round % 2);
-      this->q.release(round);
-    }
-  }
-
-  // Block n's scores and softmax run beside block n - 1's product with the values, across tiles too.
-  __device__ __forceinline__ bool step(uint32_t n, int keys, bool add, Softmax& softmax, float (&shrink)[2]) {
-    start_scores(n, 0);
-    start_values(n - 1, add);
-    pass_turn();
-    await_products<1>(s);
-    this->k.release(n);
-    mask(keys);
-    const bool grown = softmax.weigh(s, p.scale, shrink);
-    if (S::kLateWait) {
-      pin(s);
-      this->v.await_full(n - 1);  // long since full: the loop keeps ptxas from moving the next wait above the softmax
-    }
-    await_products<0>(o);
-    this->v.release(n - 1);
-    return grown;
-  }
-
-  __device__ __forceinline__ void run_overlapped() {
-    if (this->tile(0).tokens == 0) return;
-    Softmax softmax;
-    float shrink[2];
-    int block = this->tile(0).blocks() - 1, keys = this->tile(0).keys - block * kKeys;
-    take_queries(0);
-    start_scores(0, 0);
+  // The very first block has no values to overlap with.
+  __device__ __forceinline__ int start(const Tile& tile) {
+    const Slot q = next++, k = next++;
+    const int blocks = begin(tile, q);
+    q.release();
+    if (warp >= 4) pass_turn();
+    k.await_full();
+    await_turn();
+    start_scores<64>(k);
     pass_turn();
     await_products<0>(s);
-    this->k.release(0);
-    mask(keys);
-    softmax.weigh(s, p.scale, shrink);
-    round_weights();
-    uint32_t n = 1;
-    for (int round = 0;; ++round) {
-      bool add = false;
-      for (; block > 0; --block, add = true) {
-        keys += kKeys;
-        if (step(n++, keys, add, softmax, shrink)) rescale(shrink);
-        round_weights();
-      }
-      const Tile next = this->tile(round + 1);
-      if (next.tokens == 0) {
-        start_values(n - 1, add);
-        await_products<0>(o);
-        write(round, softmax, 1);
-        return;
-      }
-      block = next.blocks() - 1;
-      keys = next.keys - block * kKeys;
-      take_queries(round + 1);
-      const Softmax finished = softmax;
-      softmax = {};
-      step(n++, keys, add, softmax, shrink);
-      round_weights();
-      write(round, finished, 1);
-    }
+    k.release();
+    mask<64>();
+    float shrink[2];
+    softmax.raise<64>(s, p.scale, shrink);
+    softmax.weigh<64>(s, p.scale);
+    round_weights<64>();
+    half = __any_sync(kAllLanes, keys <= kKeys / 2);  // a vote tells ptxas that branches on it are uniform
+    return blocks;
   }
 
   __device__ __forceinline__ void run() {
-    if (group == S::kGroups - 1) pass_turn();
-    if constexpr (S::kOverlap) {
-      run_overlapped();
-    } else {
-      run_plain();
+    const Tile* tile = shared->tiles;
+    if (tile->tokens == 0) return;
+    for (int blocks = start(*tile);; ++tile) {
+      while (--blocks > 0) {
+        keys += kKeys;
+        step<64, true>();
+      }
+      if (tile[1].tokens == 0) break;
+      const Softmax finished = softmax;
+      const Slot q = next++;
+      blocks = begin(tile[1], q);
+      if (__any_sync(kAllLanes, keys <= kKeys / 2)) {
+        step<32, false>();
+      } else {
+        step<64, false>();
+      }
+      write(*tile, finished, q);
+      q.release();
     }
-    if (group == 0) await_turn();
+    const Slot v = next++;
+    v.await_full();
+    start_all_values(v);
+    await_products<0>(o);
+    next.await_empty();  // nothing more is gathered, so this slot stays free
+    write(*tile, softmax, next);
+    if (warp < 4) await_turn();  // takes the last turn that was passed
   }
 };
 
-template <class S>
-__global__ void __launch_bounds__(S::kThreads, 1) prefill(const __grid_constant__ Problem p) {
-  const Stage<S> stage;
-  if (threadIdx.x == S::kThreads - 1) {
+// Tiles have 16 kGroups tokens.
+template <int kGroups>
+__global__ void __launch_bounds__(128 * (kGroups + 1), 1) prefill(const __grid_constant__ Problem p) {
+  constexpr int kWarps = 4 * (kGroups + 1);
+  if (threadIdx.x == 32 * kWarps - 1) {
 #pragma unroll
-    for (int i = 0; i < 12; ++i) init_barrier(stage.k.barriers + 8 * i, i % 4 < 2 ? 128 : 4 * S::kGroups);
+    for (Slot slot; slot.lap == 0; slot++) {
+      init_barrier(slot.full(), 128);
+      init_barrier(slot.empty(), 4 * kGroups);
+    }
   }
   // Tiles are dealt to the blocks back and forth, dearest first, which evens out their work with no counter.
-  for (int round = threadIdx.x / 32; round <= p.rounds; round += S::kThreads / 32) {
+  for (int round = threadIdx.x / 32; round <= p.rounds; round += kWarps) {
     const int seat = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-    const Tile tile = round < p.rounds ? find_tile<S::kTokens>(p, (p.first_round + round) * gridDim.x + seat) : Tile{};
-    if (threadIdx.x % 32 == 0) stage.tile(round) = tile;
+    const int item = (p.first_round + round) * gridDim.x + seat;
+    const Tile tile = round < p.rounds ? find_tile<16 * kGroups>(p, item) : Tile{};
+    if (threadIdx.x % 32 == 0) shared->tiles[round] = tile;
   }
   __syncthreads();
   if (threadIdx.x < 128) {
-    if constexpr (S::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kGroups == 2 ? 40 : 32));
-    Producer<S>(p).run();
+    if constexpr (kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    Producer<16 * kGroups>{p}.run();
   } else {
-    if constexpr (S::kGroups > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kGroups == 2 ? 232 : 160));
+    if constexpr (kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     float o[64], s[64];
     uint32_t weights[8][4], queries[8][4];
-    Consumer<S>{{}, p, o, s, weights, queries}.run();
+    Consumer<kGroups>{p, o, s, weights, queries}.run();
   }
 }
 
@@ -483,28 +476,41 @@ int multiprocessors() {
   return count;
 }
 
-template <class S>
-void launch(const wf_call* call) {
-  const wf_tensor* in = call->inputs;
-  Problem p = {static_cast<const char*>(in[0].data),       static_cast<const char*>(in[1].data),
-               static_cast<const char*>(in[2].data),       static_cast<const int*>(in[3].data),
-               static_cast<const int*>(in[4].data),        static_cast<const int*>(in[5].data),
-               static_cast<char*>(call->outputs[0].data),  static_cast<float*>(call->outputs[1].data),
-               static_cast<float>(in[6].scalar * M_LOG2E), static_cast<int>(in[3].elements - 1),
-               static_cast<int>(in[0].shape[0]),           static_cast<int>(in[5].elements)};
-  if (p.total_q == 0) return;
-  const int most_tiles = (p.total_q + p.batch * (S::kTokens - 1)) / S::kTokens * kKeyHeads;
+template <int kGroups>
+void launch(Problem p, cudaStream_t stream) {
+  constexpr int kTokens = 16 * kGroups;
+  const int most_tiles = (p.total_q + p.batch * (kTokens - 1)) / kTokens * kKeyHeads;
   const int blocks = std::min(most_tiles, multiprocessors()), rounds = (most_tiles + blocks - 1) / blocks;
-  cudaFuncSetAttribute(prefill<S>, cudaFuncAttributeMaxDynamicSharedMemorySize, S::kBytes);
+  cudaFuncSetAttribute(prefill<kGroups>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
   for (; p.first_round < rounds; p.first_round += kMaxRounds) {
     p.rounds = std::min(kMaxRounds, rounds - p.first_round);
-    prefill<S><<<blocks, S::kThreads, S::kBytes, static_cast<cudaStream_t>(call->stream)>>>(p);
+    prefill<kGroups><<<blocks, 128 * (kGroups + 1), sizeof(Shared), stream>>>(p);
   }
+}
+
+Problem problem_of(const wf_call* call) {
+  const wf_tensor* in = call->inputs;
+  return {.q = static_cast<const char*>(in[0].data),
+          .k = static_cast<const char*>(in[1].data),
+          .v = static_cast<const char*>(in[2].data),
+          .q_starts = static_cast<const int*>(in[3].data),
+          .kv_starts = static_cast<const int*>(in[4].data),
+          .pages = static_cast<const int*>(in[5].data),
+          .output = static_cast<char*>(call->outputs[0].data),
+          .lse = static_cast<float*>(call->outputs[1].data),
+          .scale = static_cast<float>(in[6].scalar * M_LOG2E),
+          .batch = static_cast<int>(in[3].elements - 1),
+          .total_q = static_cast<int>(in[0].shape[0]),
+          .total_kv = static_cast<int>(in[5].elements)};
 }
 
 }  // namespace
 
 extern "C" void run(const wf_call* call) {
-  if (call->inputs[0].shape[0] <= 256) return launch<Shape<1, true, false>>(call);
-  launch<Shape<2, true, true>>(call);
+  const Problem p = problem_of(call);
+  const auto stream = static_cast<cudaStream_t>(call->stream);
+  if (p.total_q == 0) return;
+  // Until whole tiles would keep every multiprocessor busy, half tiles spread the work better.
+  if (p.total_q / 32 * kKeyHeads < multiprocessors()) return launch<1>(p, stream);
+  launch<2>(p, stream);
 }

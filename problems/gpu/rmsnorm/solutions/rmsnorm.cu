@@ -1,6 +1,6 @@
 // A block holds a row in registers, so it is read once, and asks for the weights before it needs them. Few rows get
-// more threads each, which shortens the one chain of latencies that is all of their time. The input is read with an
-// evict-first hint, so that it displaces its own lines in L2 and not dirty ones.
+// more threads each, which shortens the one chain of latencies that is all of their time. An input that L2 could hold
+// is read with an evict-first hint, so that it displaces its own lines and not dirty ones.
 #include <cuda_bf16.h>
 #include <warpforge.h>
 
@@ -9,23 +9,14 @@ namespace {
 constexpr int kHidden = 4096;
 constexpr int kRowPacks = kHidden / 8;
 constexpr int kFewRows = 512;
-constexpr int kThreadsForFew = 512;   // tune: 128 256 512
-constexpr int kThreadsForMany = 256;  // tune: 128 256 512
-constexpr int kStreamLoads = 1;       // tune: 0 1
-constexpr int kStreamStores = 0;      // tune: 0 1
+constexpr int kThreadsForFew = 512;    // tune: 128 256 512
+constexpr int kThreadsForMany = 256;   // tune: 128 256 512
+constexpr int kMostHintedRows = 6000;  // tune: 0 1000 6000 1000000
 
 union Pack {
   uint4 bits;
   __nv_bfloat162_raw pairs[4];
 };
-
-__device__ void store(uint4* to, const Pack& pack) {
-  if constexpr (kStreamStores) {
-    __stcs(to, pack.bits);
-  } else {
-    *to = pack.bits;
-  }
-}
 
 template <int kWarps>
 __device__ float block_sum(float value) {
@@ -38,14 +29,14 @@ __device__ float block_sum(float value) {
   return total;
 }
 
-template <int kThreads>
 // The second bound frees the assembler to issue every load first, where it would rather save registers.
+template <int kThreads, bool kEvictFirst>
 __global__ void __launch_bounds__(kThreads, 1) rmsnorm(const uint4* x, const uint4* weight, float eps, uint4* y) {
   constexpr int kPacks = kRowPacks / kThreads;
   const int64_t first = int64_t{blockIdx.x} * kRowPacks + threadIdx.x;
   Pack values[kPacks], weights[kPacks];
   for (int p = 0; p < kPacks; ++p) {
-    values[p].bits = kStreamLoads ? __ldcs(x + first + p * kThreads) : __ldg(x + first + p * kThreads);
+    values[p].bits = kEvictFirst ? __ldcs(x + first + p * kThreads) : __ldg(x + first + p * kThreads);
     weights[p].bits = weight[threadIdx.x + p * kThreads];
   }
   float2 squares = {0, 0};
@@ -62,15 +53,16 @@ __global__ void __launch_bounds__(kThreads, 1) rmsnorm(const uint4* x, const uin
       const float2 value = __bfloat1622float2(values[p].pairs[i]), scale = __bfloat1622float2(weights[p].pairs[i]);
       result.pairs[i] = __floats2bfloat162_rn(value.x * factor * scale.x, value.y * factor * scale.y);
     }
-    store(y + first + p * kThreads, result);
+    y[first + p * kThreads] = result.bits;
   }
 }
 
 template <int kThreads>
 void launch(const wf_call* call, int64_t rows) {
-  rmsnorm<kThreads><<<rows, kThreads, 0, (cudaStream_t)call->stream>>>(
-      (const uint4*)call->inputs[0].data, (const uint4*)call->inputs[1].data, call->inputs[2].scalar,
-      (uint4*)call->outputs[0].data);
+  const auto kernel = rows <= kMostHintedRows ? rmsnorm<kThreads, true> : rmsnorm<kThreads, false>;
+  kernel<<<rows, kThreads, 0, (cudaStream_t)call->stream>>>((const uint4*)call->inputs[0].data,
+                                                            (const uint4*)call->inputs[1].data, call->inputs[2].scalar,
+                                                            (uint4*)call->outputs[0].data);
 }
 
 }  // namespace

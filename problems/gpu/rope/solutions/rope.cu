@@ -1,5 +1,6 @@
 // Queries and keys in one launch. Eight threads rotate a head, each with 16 bytes from both of its halves. The heads
 // are asked for along with the position, so their latency overlaps the two dependent reads that lead to the angles.
+// Inputs of about L2's size or less are read with an evict-first hint.
 #include <cuda_bf16.h>
 #include <warpforge.h>
 
@@ -11,9 +12,8 @@ constexpr int kHalfPacks = 8;  // of 8 values, in half a head
 constexpr int kHeadsInBlock = 8;
 constexpr int kQueryBlocks = kQueryHeads / kHeadsInBlock;
 constexpr int kBlocksPerToken = (kQueryHeads + kKeyHeads) / kHeadsInBlock;
-constexpr int kTokensInBlock = 2;  // tune: 1 2 4 8
-constexpr int kStreamLoads = 1;    // tune: 0 1
-constexpr int kStreamStores = 0;   // tune: 0 1
+constexpr int kTokensInBlock = 2;        // tune: 1 2 4 8
+constexpr int kMostHintedTokens = 6000;  // tune: 0 1000 6000 1000000
 constexpr int kTokenThreads = kHeadsInBlock * kHalfPacks;
 
 union Pack {
@@ -26,17 +26,13 @@ union Angles {
   float2 pairs[4];
 };
 
-__device__ Pack load(const uint4* from) { return {kStreamLoads ? __ldcs(from) : __ldg(from)}; }
-
-__device__ void store(uint4* to, const Pack& pack) {
-  if constexpr (kStreamStores) {
-    __stcs(to, pack.bits);
-  } else {
-    *to = pack.bits;
-  }
+template <bool kEvictFirst>
+__device__ Pack load(const uint4* from) {
+  return {kEvictFirst ? __ldcs(from) : __ldg(from)};
 }
 
 // The second bound frees the assembler to issue every load first, where it would rather save registers.
+template <bool kEvictFirst>
 __global__ void __launch_bounds__(kTokenThreads* kTokensInBlock, 1)
     rope(const uint4* q, const uint4* k, const int64_t* positions, const float4* cos_sin, int64_t tokens, uint4* q_out,
          uint4* k_out) {
@@ -47,7 +43,7 @@ __global__ void __launch_bounds__(kTokenThreads* kTokensInBlock, 1)
   const int64_t first_head = is_query ? token * kQueryHeads + part * kHeadsInBlock : token * kKeyHeads;
   const int64_t at = (first_head + threadIdx.x / kHalfPacks) * 2 * kHalfPacks + pack;
   const uint4* from = (is_query ? q : k) + at;
-  const Pack low = load(from), high = load(from + kHalfPacks);
+  const Pack low = load<kEvictFirst>(from), high = load<kEvictFirst>(from + kHalfPacks);
   const int64_t position = positions[token];
   const float4* row = cos_sin + position * 32 + 2 * pack;
   const Angles cosines = {{__ldg(row), __ldg(row + 1)}}, sines = {{__ldg(row + 16), __ldg(row + 17)}};
@@ -59,8 +55,8 @@ __global__ void __launch_bounds__(kTokenThreads* kTokensInBlock, 1)
     new_high.pairs[i] = __floats2bfloat162_rn(b.x * c.x + a.x * s.x, b.y * c.y + a.y * s.y);
   }
   uint4* to = (is_query ? q_out : k_out) + at;
-  store(to, new_low);
-  store(to + kHalfPacks, new_high);
+  to[0] = new_low.bits;
+  to[kHalfPacks] = new_high.bits;
 }
 
 }  // namespace
@@ -70,7 +66,8 @@ extern "C" void run(const wf_call* call) {
   const int64_t tokens = in[0].shape[0];
   if (tokens == 0) return;
   const unsigned blocks = (tokens + kTokensInBlock - 1) / kTokensInBlock * kBlocksPerToken;
-  rope<<<blocks, dim3(kTokenThreads, kTokensInBlock), 0, (cudaStream_t)call->stream>>>(
+  const auto kernel = tokens <= kMostHintedTokens ? rope<true> : rope<false>;
+  kernel<<<blocks, dim3(kTokenThreads, kTokensInBlock), 0, (cudaStream_t)call->stream>>>(
       (const uint4*)in[0].data, (const uint4*)in[1].data, (const int64_t*)in[2].data, (const float4*)in[3].data, tokens,
       (uint4*)out[0].data, (uint4*)out[1].data);
 }

@@ -12,11 +12,13 @@ namespace ptx = cuda::ptx;
 
 constexpr int kVocabulary = 128256;
 constexpr int kRowPacks = kVocabulary / 8;
-constexpr int kThreads = 512;        // tune: 256 512 1024
-constexpr int kPacks = 4;            // tune: 2 4 8
-constexpr int kWantedBlocks = 256;   // tune: 128 256 512 1024 2048
-constexpr int kLargestCluster = 16;  // tune: 8 16
-constexpr int kStreamLoads = 1;      // tune: 0 1
+constexpr int kThreadsForFew = 256;   // tune: 128 256 512
+constexpr int kThreadsForMany = 512;  // tune: 256 512 1024
+constexpr int kPacks = 4;             // tune: 2 4 8
+constexpr int kWantedBlocks = 256;    // tune: 128 256 512 1024 2048
+constexpr int kWantedInWaves = 2048;  // tune: 1024 2048 4096
+constexpr int kLargestCluster = 16;   // tune: 8 16
+constexpr int kStreamLoads = 1;       // tune: 0 1
 constexpr float kLog2E = 1.44269504F;
 
 union Pack {
@@ -62,6 +64,7 @@ __device__ void add(Mass& mass, const Pack (&packs)[kPacks]) {
   mass = {shift, sums.x + sums.y};
 }
 
+template <int kThreads>
 __global__ void __launch_bounds__(kThreads) logprob(const __nv_bfloat16* logits, const int64_t* targets, float* out) {
   __shared__ Mass of_warp[kThreads / 32], of_block[kLargestCluster];
   __shared__ uint64_t arrivals;
@@ -113,12 +116,17 @@ __global__ void __launch_bounds__(kThreads) logprob(const __nv_bfloat16* logits,
 extern "C" void run(const wf_call* call) {
   const int64_t tokens = call->inputs[0].shape[0];
   if (tokens == 0) return;
+  // Several waves of short blocks end together, but one wave is best kept to one.
+  const bool few = tokens < kWantedBlocks;
+  const int wanted = few ? kWantedBlocks : kWantedInWaves;
   unsigned blocks = 1;
-  while (blocks < kLargestCluster && tokens * blocks < kWantedBlocks) blocks *= 2;
-  cudaFuncSetAttribute(logprob, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  while (blocks < kLargestCluster && tokens * blocks < wanted) blocks *= 2;
+  const auto kernel = few ? logprob<kThreadsForFew> : logprob<kThreadsForMany>;
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {blocks, 1, 1};
-  const cudaLaunchConfig_t config = {dim3(tokens * blocks), dim3(kThreads), 0, (cudaStream_t)call->stream, &cluster, 1};
-  cudaLaunchKernelEx(&config, logprob, (const __nv_bfloat16*)call->inputs[0].data, (const int64_t*)call->inputs[1].data,
+  const cudaLaunchConfig_t config = {
+      dim3(tokens * blocks), dim3(few ? kThreadsForFew : kThreadsForMany), 0, (cudaStream_t)call->stream, &cluster, 1};
+  cudaLaunchKernelEx(&config, kernel, (const __nv_bfloat16*)call->inputs[0].data, (const int64_t*)call->inputs[1].data,
                      (float*)call->outputs[0].data);
 }
