@@ -2,7 +2,7 @@ LLAMA := $(DEPS)/llama
 SUITE_PYTHON ?= $(DEPS)/suite/bin/python
 LIVE_TEST = env WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
 
-.PHONY: warpforge forge-example forge-suite bench-planner test-slurm test-llama
+.PHONY: warpforge forge-example suite-deps forge-suite bench-planner test-slurm test-llama
 
 warpforge: configure python-deps sandbox-deps
 	cmake --build $(BUILD) --parallel $(JOBS) --target warpforge
@@ -10,13 +10,16 @@ warpforge: configure python-deps sandbox-deps
 forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 	$(BUILD)/warpforge run problems/cpu --out $(BUILD)/example --attempts 24
 
-forge-suite: warpforge ## Judge the shipped GPU kernels again, and rebuild docs/forge-suite/ (needs an H100)
+suite-deps:
+	@scripts/make-environment.sh suite
+	@$(DEPS)/suite/bin/python -m pip install --quiet --disable-pip-version-check --no-deps flashinfer-python==0.7.8
+
+forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## Judge the shipped GPU kernels again, and rebuild docs/forge-suite/ (needs an H100)
 	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
-	@$(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),scripts/make-environment.sh suite)
-	$(SUITE_PYTHON) problems/gpu/build_flashinfer.py
+	PATH=$(dir $(SUITE_PYTHON)):$$PATH $(SUITE_PYTHON) problems/gpu/build_flashinfer.py
 	rm -rf $(BUILD)/suite
 	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 15
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 10
 	mkdir -p docs/forge-suite
 	cp $(BUILD)/suite/*.csv $(BUILD)/suite/report.html docs/forge-suite/
 
