@@ -7,7 +7,7 @@ option(WD_FORGE "Build warpforge" ON)
 option(WD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(WD_FETCH "Fetch missing libraries into .deps/" ON)
 option(WD_PRECOMPILE "Use precompiled headers, which speed up a cold build" OFF)
-option(WD_STRICT "Make errors of warnings, and of register spills in the tile kernels" OFF)
+option(WD_STRICT "Make errors of warnings" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Toolchain)
