@@ -84,7 +84,7 @@ class WholeStrip {
                          .inputs = base_ + plan_.layout.inputs + first_unit * 2 * unit_columns(kBits),
                          .first_unit = uint16_t(first_unit),
                          .units = uint8_t(units)};
-    sums.add(phase(), span, 0, first_row(), 1);
+    sums.add(phase(), span, 0, 1);
   }
 
   __device__ __forceinline__ void hand_in(const Sums& sums, int quarter) const {

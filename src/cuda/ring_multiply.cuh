@@ -134,8 +134,7 @@ class StripSums {
       sums[i / 4 / Tiles][i / 4 % Tiles][i % 4] = sums[i / 4 / Tiles + 1][i / 4 % Tiles][i % 4];
   }
 
-  // `row` is the first of strip number `strip` of the stage.
-  __device__ __forceinline__ void add(const RingPhase& phase, const StageSpan& span, int strip, int row, int pairs) {
+  __device__ __forceinline__ void add(const RingPhase& phase, const StageSpan& span, int strip, int pairs) {
     uint32_t weights = span.weights + strip * span.units * kUnitBytes;
     uint32_t inputs[QuadPairs];
 #pragma unroll
@@ -144,7 +143,7 @@ class StripSums {
                   quarter_ * Shape::kColumns * 2 + lane_ % 4 * 16;
     }
     const uint32_t table = span.note_tables + strip * phase.note_table_bytes;
-    const LaneNotes notes = find_notes(table, row);
+    const LaneNotes notes = find_notes(table);
     const ExceptionRecord record = find_exceptions(table);
     int step = (span.first_unit * kTeamWarps + quarter_) * Shape::kSteps;
     const int end = min(phase.steps, step + span.units * kTeamWarps * Shape::kSteps);
@@ -152,8 +151,7 @@ class StripSums {
     for (; step < end; step += kTeamWarps * Shape::kSteps) {
       const Scales scales(phase.halves[0], notes, step * kRingStepColumns, lane_);
       if (scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
-        // Unrolled, the largest groups would run out of registers.
-#pragma unroll(QuadPairs > 2 ? 1 : Shape::kSteps)
+#pragma unroll(kUnrolledSteps)
         for (int i = 0; i < Shape::kSteps; ++i) add_step<true>(scales, weights, inputs, i);
       } else {
 #pragma unroll 1
@@ -179,16 +177,20 @@ class StripSums {
   static constexpr int kBits = Shape::kBits;
   static constexpr int kWords = Widen<Element>::kWords;
   static constexpr int kUnitBytes = Tiles * kTileRows * unit_bytes(kBits);
+  // Unrolled any further, large groups would run out of registers.
+  static constexpr int kTwoPairsSteps = Codec::kZeroPoints ? 1 : (Shape::kScalesSums ? 2 : Shape::kSteps);
+  static constexpr int kUnrolledSteps = QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : 1);
 
-  __device__ __forceinline__ LaneNotes find_notes(uint32_t table, int first_row) const {
+  __device__ __forceinline__ LaneNotes find_notes(uint32_t table) const {
     LaneNotes notes{};
-    const int quad = lane_ / 4;
+    const uint32_t quad = lane_ / 4;
     if constexpr (Codec::kScaled) load_shared(notes.scales, shared_address(table + note_entry(kScalesNote, quad)));
     if constexpr (Codec::kZeroPoints) {
       load_shared(notes.zero_points, shared_address(table + note_entry(kZeroPointsNote, quad)));
+      // A word holds eight rows' zero points, and a strip starts at a multiple of eight.
 #pragma unroll
-      for (uint32_t& place : notes.zero_points) place += (first_row + quad) % 8 / 2;
-      notes.zero_point_shift = (first_row + quad) % 2 * 4;
+      for (uint32_t& place : notes.zero_points) place += quad / 2;
+      notes.zero_point_shift = quad % 2 * 4;
     }
     return notes;
   }

@@ -46,7 +46,7 @@ class Team {
     for (;; queue_.pass()) {
       queue_.wait_until_full();
       const StageSpan span = queue_.span();
-      sums.add(phase, span, strip, band.row + strip * phase.strip_rows, band.group.size());
+      sums.add(phase, span, strip, band.group.size());
       if (span.last) break;
     }
     const StripOutput<Codec, Tiles> output(step_, plan_, queue_, warp_);

@@ -11,6 +11,8 @@ namespace {
 constexpr int kLeastSharedBytes = 200 << 10;  // holds the largest table beside the largest stage
 constexpr int kMemberBytes = 10 << 10;        // the most that the table's lists of pairs may take
 constexpr int kStageKibibytes = 32;
+constexpr int kBusyStageKibibytes = 48;  // where the teams, and not memory, set the pace
+constexpr int kBusyPairsPerExpert = 8;
 constexpr int kWindowKibibytes = 64;
 constexpr int kLongestLoneStrip = 64 << 10;
 constexpr int kHeadKibibytes = 16;
@@ -65,7 +67,8 @@ struct Planner {
   // Memory prefers long runs of a row, so a stage has only as many strips as it takes to outweigh its inputs, and to
   // keep several teams at work where one strip would fill the ring. It is then as wide as the target allows.
   void size_stages(RingPhase& phase) const {
-    const int target = tuning.ring_stage.value_or(kStageKibibytes) << 10;
+    const bool busy = format.bits == 4 && step.pairs() >= kBusyPairsPerExpert * experts.count;
+    const int target = tuning.ring_stage.value_or(busy ? kBusyStageKibibytes : kStageKibibytes) << 10;
     const int input_percent = tuning.ring_inputs.value_or(format.bits == 4 ? kFourBitInputPercent : kInputPercent);
     const int strip_bytes = phase.box_rows() * unit_bytes(format.bits);
     for (int size = 0; 1 << size <= group_pairs; ++size) {
