@@ -1,4 +1,4 @@
-"""Runs the Python examples of the README and the manual, on a tiny model in place of the one that they name."""
+"""The README and the manual: their links, and their Python examples on a tiny model in place of the one named."""
 
 import re
 from pathlib import Path
@@ -29,3 +29,31 @@ def test_the_examples_run(page, model_folder, library_calls):
     source = re.sub(r'"(\w+/[\w.-]+)"', lambda _: repr(str(model_folder)), "\n".join(examples))
     exec(source if torch.cuda.is_available() else source.replace('"cuda"', '"cpu"'), {})
     assert any(kind == "block" for kind, _ in library_calls)
+
+
+def without_code(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", without_code(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """The files and anchors that it names inside the repository."""
+    prose = re.sub(r"`[^`]*`", "", without_code(page))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    readme, pages = ROOT.resolve() / "README.md", sorted((ROOT.resolve() / "docs").glob("*.md"))
+    broken = [
+        f"{page.name}: {target}#{anchor}"
+        for page in [readme, *pages]
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+    assert set(pages) <= {target for target, _ in links_of(readme)}
