@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 name=${1:-}
 requirements=$root/scripts/requirements/$name.txt
 prefix=$deps/$name
-[[ -f $requirements ]] || die "usage: make-environment.sh tools|python|lint"
+[[ -f $requirements ]] || die "usage: make-environment.sh tools|python|lint|suite"
 
 has_gpu() { nvidia-smi --list-gpus 2>/dev/null | grep -q GPU; }
 

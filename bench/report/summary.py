@@ -41,7 +41,7 @@ def _contest(rows: list[Row]) -> list[str] | None:
     ratios = {tokens: row["microseconds"] / ours[tokens] for tokens, row in best.items()}
     losses = [f"{tokens}: {best[tokens]['kernel']} ({ratio:.2f}x)" for tokens, ratio in ratios.items() if ratio < 1]
     lost_to_the_end = list(itertools.takewhile(lambda tokens: ratios[tokens] < 1, reversed(ratios)))
-    crossover = f"{lost_to_the_end[-1]} tokens" if lost_to_the_end else f"not up to {max(ratios)} tokens"
+    crossover = f"{lost_to_the_end[-1]} tokens" if lost_to_the_end else f"no size up to {max(ratios)}"
     span = f"{min(ratios.values()):.2f} to {max(ratios.values()):.2f}x"
     layer = escaped(f"{layer_of(rows[0])}, {rows[0]['routing']}")
     return [layer, span, escaped("; ".join(losses)) or "none", crossover]

@@ -110,7 +110,7 @@ def test_every_loss_is_listed_and_the_crossover_is_where_they_no_longer_stop():
     ]
     expected = "| m, fp8, uniform | 0.80 to 1.20x | 1: a (0.90x); 4: b (0.95x); 8: a (0.80x) | 4 tokens |"
     assert peers_section(rows)[-1].splitlines()[-1] == expected
-    assert peers_section(rows[1:2] + rows[5:6])[-1].endswith("| none | not up to 2 tokens |")
+    assert peers_section(rows[1:2] + rows[5:6])[-1].endswith("| none | no size up to 2 |")
 
 
 def test_the_axis_is_logarithmic():
