@@ -16,9 +16,7 @@ void forward(const wd_context* given_context, const wd_block* given_block, const
   const Block block = checked_block(given_block);
   const Batch batch = checked_batch(given_batch, block);
   if (batch.tokens == 0) return;
-  const size_t needed = workspace_bytes(block, batch.tokens, batch.top_k);
-  require(context.workspace_bytes >= needed, "context.workspace_bytes is {}; this call needs {}",
-          context.workspace_bytes, needed);
+  check_workspace_bytes(block, batch, context.workspace_bytes);
   require_pointer(context.workspace, 16, {"context", "workspace"});
   if (context.device == WD_DEVICE_CUDA) require_tuning_table();
   (context.device == WD_DEVICE_CUDA ? cuda::run_block : cpu::run_block)(context, block, batch);

@@ -32,7 +32,7 @@ class CpuBackend final : public Backend {
 
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
   CpuBackend backend(context);
-  wd::run_block(backend, block, batch, context.workspace);
+  wd::run_block(backend, block, batch, context.workspace, context.workspace_bytes);
 }
 
 }  // namespace wd::cpu

@@ -28,7 +28,7 @@ class CudaBackend final : public Backend {
   void select(const SelectStep& step) override { launch_select(launcher_, step); }
 
   void route(const RouteStep& step) override {
-    if (step.logits.x.dtype != WD_BF16 || step.logits.weights.dtype != WD_BF16) {
+    if (step.logits.x.dtype != WD_BF16 || step.logits.weights.dtype != WD_BF16 || step.partial_sums.data == nullptr) {
       Backend::route(step);
       return;
     }
@@ -43,7 +43,7 @@ class CudaBackend final : public Backend {
     const Tuning tuning = tuning_ ? *tuning_ : tabled_tuning(step, current_card);
     const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
     const bool scalar = kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow);
-    if (!scalar && has_ring_kernel(launcher_)) {
+    if (!scalar && step.pair_outputs.data != nullptr && has_ring_kernel(launcher_)) {
       if (const std::optional<RingPlan> plan = plan_ring(step, launcher_.gpu(), tuning)) {
         if (const std::optional<BurstPlans> burst = plan_burst(step, launcher_.gpu(), tuning)) {
           launch_burst(launcher_, step, *burst);
@@ -119,7 +119,7 @@ void run_block(const wd_context& context, const Block& block, const Batch& batch
   CudaBackend backend(context);
   // Memory that a graph allocates does not exist yet while it is captured.
   if (!capturing(context)) check_pointers(context, block, batch);
-  wd::run_block(backend, block, batch, context.workspace);
+  wd::run_block(backend, block, batch, context.workspace, context.workspace_bytes);
 }
 
 }  // namespace wd::cuda

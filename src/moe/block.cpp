@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "moe/ring_plan.h"
 #include "moe/router_split.h"
 
@@ -9,10 +10,14 @@ namespace wd {
 namespace {
 
 constexpr int64_t kVectorBytes = 16;
+constexpr int64_t kTensorAlignment = 256;
 
 int chunk_tokens(int64_t tokens, int top_k) {
   return static_cast<int>(std::min<int64_t>({tokens, kMaxChunkTokens, kMaxChunkPairs / top_k}));
 }
+
+// A lean workspace leaves out the tensors that only the fastest GPU kernels need.
+enum class Room { kFull, kLean };
 
 // The workspace, cut into tensors. With a null base it only counts bytes.
 struct Scratch {
@@ -20,21 +25,22 @@ struct Scratch {
   Rows logits{}, partial_sums{}, ids{}, routing_weights{};
   Rows x{}, neurons{}, pair_outputs{}, shared_gate{}, shared_neurons{}, shared_y{};
 
-  Scratch(const Block& block, int64_t tokens, int top_k, void* base) {
+  Scratch(const Block& block, int64_t tokens, int top_k, Room room, void* base) {
+    const bool full = room == Room::kFull;
     const auto take = [&](int64_t rows, int64_t columns, wd_dtype dtype) {
       const int64_t stride = round_up(columns * dtype_bytes(dtype), kVectorBytes);
       const Rows tensor{base == nullptr ? nullptr : static_cast<uint8_t*>(base) + bytes, stride, dtype};
-      bytes += static_cast<size_t>(round_up<int64_t>(rows * stride, 256));
+      bytes += static_cast<size_t>(round_up<int64_t>(rows * stride, kTensorAlignment));
       return tensor;
     };
     if (block.experts) {
       neurons = take(tokens * top_k, block.experts->intermediate, WD_BF16);
-      if (block.hidden() <= kWidestRingLayer) pair_outputs = take(tokens * top_k, block.hidden(), WD_F32);
+      if (full && block.hidden() <= kWidestRingLayer) pair_outputs = take(tokens * top_k, block.hidden(), WD_F32);
       x = take(tokens, block.hidden(), WD_BF16);
     }
     if (block.router) {
       logits = take(tokens, block.router->experts, WD_F32);
-      partial_sums = take(tokens, RouterSplit::most_token_sums(block.router->experts), WD_F32);
+      if (full) partial_sums = take(tokens, RouterSplit::most_token_sums(block.router->experts), WD_F32);
       ids = take(tokens, top_k, WD_I32);
       routing_weights = take(tokens, top_k, WD_F32);
     }
@@ -121,12 +127,22 @@ void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const
 int Block::hidden() const { return experts ? experts->hidden : router.value_or(Router{}).hidden; }
 
 size_t workspace_bytes(const Block& block, int64_t tokens, int top_k) {
-  return Scratch(block, chunk_tokens(tokens, top_k), top_k, nullptr).bytes;
+  return Scratch(block, chunk_tokens(tokens, top_k), top_k, Room::kFull, nullptr).bytes;
 }
 
-void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace) {
+void check_workspace_bytes(const Block& block, const Batch& batch, size_t bytes) {
+  const size_t full = workspace_bytes(block, batch.tokens, batch.top_k);
+  if (bytes >= full) return;
+  // Programs that fixed a size for an earlier release still run. A near miss is a slip, not worth slower kernels.
+  const size_t lean = Scratch(block, chunk_tokens(batch.tokens, batch.top_k), batch.top_k, Room::kLean, nullptr).bytes;
+  require(bytes >= lean && bytes + kTensorAlignment <= full, "context.workspace_bytes is {}; this call needs {}", bytes,
+          full);
+}
+
+void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace, size_t bytes) {
   const int stride = chunk_tokens(batch.tokens, batch.top_k);
-  const Scratch scratch(block, stride, batch.top_k, workspace);
+  const Room room = bytes >= workspace_bytes(block, batch.tokens, batch.top_k) ? Room::kFull : Room::kLean;
+  const Scratch scratch(block, stride, batch.top_k, room, workspace);
   for (int64_t first = 0; first < batch.tokens; first += stride) {
     Chunk chunk{.tokens = chunk_tokens(batch.tokens - first, batch.top_k),
                 .x = batch.x.from(first),

@@ -44,7 +44,11 @@ struct Batch {
 
 size_t workspace_bytes(const Block& block, int64_t tokens, int top_k);
 
-// `workspace` holds at least workspace_bytes().
-void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace);
+// Throws unless the batch can run in that many bytes. With fewer than workspace_bytes(), its steps have no
+// `pair_outputs` or `partial_sums`.
+void check_workspace_bytes(const Block& block, const Batch& batch, size_t bytes);
+
+// `bytes` has passed that check.
+void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace, size_t bytes);
 
 }  // namespace wd

@@ -25,7 +25,7 @@ class Recorder final : public Backend {
     wd_batch batch = tokens.view(in_place);
     if (!returns_routing) batch.ids = batch.routing_weights = nullptr;
     workspace_.resize(workspace_bytes(block, spec.count, spec.top_k));
-    run_block(*this, block, checked_batch(&batch, block), workspace_.data());
+    run_block(*this, block, checked_batch(&batch, block), workspace_.data(), workspace_.size());
   }
 
   void convert(const ConvertStep& step) override {

@@ -16,7 +16,13 @@ TEST(TilePlan, EveryStepFitsEveryCardAndIsCovered) {
   for (int i = 0; i < 3000; ++i) {
     const ExpertsStep step = random_step(random);
     const GpuFacts gpu = std::array{kH100, kA100, kL4}[i % 3];
-    const TilePlan plan = plan_tiles(step, gpu, {}).value_or(TilePlan{});
+    const TilePlan chosen = plan_tiles(step, gpu, {}).value_or(TilePlan{});
+    for (const auto* direct : {std::get_if<DirectPlan>(&chosen.gate_up), std::get_if<DirectPlan>(&chosen.down)}) {
+      if (direct == nullptr) continue;
+      ASSERT_THAT(direct->warps, testing::AllOf(testing::Ge(1), testing::Le(kMaxDirectWarps)));
+      ASSERT_LE(direct->shared_bytes, gpu.shared_bytes_per_block);
+    }
+    const TilePlan plan = plan_tiles(step, gpu, parse_tuning("direct_up=0,direct_down=0")).value_or(TilePlan{});
     const auto& down = std::get<DownPlan>(plan.down);
     for (const StreamPlan& stream : {std::get<GateUpPlan>(plan.gate_up).stream, down.stream}) {
       ASSERT_GE(stream.blocks, 1);
