@@ -40,6 +40,8 @@ def test_the_measured_size_is_the_real_one(device):
     weights = with_outliers(random_matrices(2 * I, H, device))[:, ::2]
     packing, packed = wd.measure_packing(weights), wd.quantize(weights, FORMAT)
     assert packing.most_row_exceptions >= H // 32
+    assert packing.gains is False  # smaller, but with too many exceptions to be faster
+    assert wd.measure_packing(random_matrices(2 * I, H, device)[:, ::2]).gains
     used = (packed.weights, packed.scales, packed.exceptions, packed.exception_list[packed.exception_list != 0])
     assert packing.packed_bytes == sum(plane.nbytes for plane in used)
     assert packing.packed_bytes < 0.78 * weights.nbytes
@@ -56,7 +58,7 @@ def test_exceptions_reach_chunks_and_shards(device, monkeypatch, shard, kernel):
         weights[:, ::16, 8::32] = torch.randn_like(weights[:, ::16, 8::32])  # exceptions that decide the output
     plain, batch = wd.Experts(*parts, kernel=kernel), random_batch(6, device)
     packed = always_packed(parts, kernel=kernel)
-    assert packed.down.exception_list.any()
+    assert packed.down.exception_list.any() and plain.quantized(FORMAT).options.format == "bf16"
     total = sum(getattr(packed, shard)(rank, 3)(*batch, out_dtype=torch.float32) for rank in range(3))
     assert_close(total, reference_experts(plain, *batch), 2e-2)
 
