@@ -3,7 +3,7 @@
 //
 //   scheduler  ->  loaders  ->  four teams  ->  neurons  |  the same for down  ->  pair outputs  |  y
 //
-// At each bar the grid meets. Where the blocks might not all run at once, each bar ends a launch.
+// At each bar a block needs the others' results. Where they might not all run at once, each bar ends a launch.
 #include "cuda/launcher.h"
 #include "cuda/ring_combine.cuh"
 #include "cuda/tensor_map.h"
