@@ -14,10 +14,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-unknown-pragmas>")
 
+# Not for nvcc: ccache sees the headers of only one architecture, and would miss a change to those of another.
 find_program(WD_CCACHE ccache)
 if(WD_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${WD_CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${WD_CCACHE})
 endif()
 
 if(WD_STRICT)
