@@ -32,7 +32,7 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives for this thread once its copy_bytes_async() calls have landed.
+// Arrives for this thread once its copies of vectors have landed.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -60,12 +60,17 @@ __device__ __forceinline__ void arrive_at_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Reads `bytes`, up to 16, and fills the rest of the vector with zeros. Does nothing unless `bytes` is positive.
-// It goes through L1, since many lanes and blocks ask for the same lines.
-__device__ __forceinline__ void copy_bytes_async(uint32_t to, const void* from, int bytes) {
+// Both copy 16 bytes, or nothing. The first goes through L1, for lines that many lanes ask for.
+__device__ __forceinline__ void copy_cached_async(uint32_t to, const void* from, bool wanted) {
   asm volatile(
-      "{ .reg .pred some; setp.gt.s32 some, %2, 0; @some cp.async.ca.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
-      "l"(from), "r"(bytes)
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 16; }" ::"r"(to),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
+__device__ __forceinline__ void copy_vector_async(uint32_t to, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+      "l"(from), "r"(int{wanted})
       : "memory");
 }
 

@@ -12,13 +12,13 @@ namespace wd::cuda {
 
 // An expert with some of the pairs that chose it, in one register. A popular expert has several, side by side.
 struct Group {
-  static constexpr uint32_t kSpareBit = 1U << 16;
+  static constexpr uint32_t kSpareBit = 1U << 17;
   uint32_t bits;
 
-  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 17 | expert << 6 | size)}; }
-  __device__ int index() const { return bits >> 17; }
-  __device__ int expert() const { return bits >> 6 & 1023; }
-  __device__ int size() const { return bits & 63; }
+  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 18 | expert << 7 | size)}; }
+  __device__ int index() const { return bits >> 18; }
+  __device__ int expert() const { return bits >> 7 & 1023; }
+  __device__ int size() const { return bits & 127; }
 };
 
 // The plan gives `shared`, `group_log2` and `top_k`.

@@ -4,6 +4,7 @@
 #include <warpdecode/warpdecode.h>
 
 #include "moe/burst_plan.h"
+#include "moe/ring_plan.h"
 #include "moe/tile_plan.h"
 #include "moe/views.h"
 

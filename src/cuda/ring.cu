@@ -5,9 +5,10 @@
 //
 // At each bar a block needs the others' results. Where they might not all run at once, each bar ends a launch.
 #include "cuda/launcher.h"
+#include "cuda/ring_codec.h"
 #include "cuda/ring_combine.cuh"
+#include "cuda/ring_inputs.cuh"
 #include "cuda/tensor_map.h"
-#include "format/formats.h"
 
 #if __CUDA_ARCH__ >= 900
 #include "cuda/ring_scheduler.cuh"
@@ -48,13 +49,22 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
   }
   table.clear();
   HeadPrefetcher head(step, plan.phases[kGateUpPhase].halves[0], plan.head);
+  const bool prepares = plan.launch == RingLaunch::kWhole && blockIdx.x < plan.preparing_blocks;
+  if (plan.claim_strips != 0 && blockIdx.x == 0 && threadIdx.x == 0) *step.counter = 0;
+  // These warps have no ids to wait for.
+  if (kBits == 4 && prepares && warp >= kScheduler && warp < kScheduler + kReorderingWarps) {
+    constexpr int kThreads = kReorderingWarps * kWarpSize;
+    reorder_x(step, plan, blockIdx.x * kThreads + threadIdx.x - kScheduler * kWarpSize,
+              plan.preparing_blocks * kThreads);
+  }
   table.build(head, [](int) {});
 
   if (warp < kScheduler) {
+    if (prepares && warp == kScheduler - 1) GridMeeting::announce_prepared();
     fetch_pair_weights(step, plan);
     Team<Codec>(step, plan, table, warp).run();
   } else if (warp == kScheduler) {
-    schedule_stages<kBits>(plan, table);
+    schedule_stages<kBits>(plan, table, step.counter);
   } else if (warp == kScheduler + 2) {
     load_notes<Codec>(plan);
   } else {
@@ -87,6 +97,13 @@ __global__ void __launch_bounds__(kRingWarps* kWarpSize, 1)
 #endif
 }
 
+__global__ void __launch_bounds__(kReorderingWarps* kWarpSize)
+    ring_reorder(const __grid_constant__ ExpertsStep step, const __grid_constant__ RingPlan plan) {
+  wait_for_earlier_kernels();
+  release_next_kernel();
+  reorder_x(step, plan, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+}
+
 __global__ void __launch_bounds__(kCombineWarps* kWarpSize) ring_combine(const __grid_constant__ ExpertsStep step) {
   wait_for_earlier_kernels();
   release_next_kernel();
@@ -99,7 +116,7 @@ bool has_ring_kernel(const Launcher& launcher) { return launcher.has_sm90_code(r
 
 void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan) {
   const WeightMaps maps = map_weights(step.experts, plan);
-  if (!launcher.may_cooperate()) plan.launch = RingLaunch::kGateUp;
+  if (!launcher.may_cooperate()) plan.launch = RingLaunch::kGateUp, plan.claim_strips = 0;
   const bool whole = plan.launch == RingLaunch::kWhole;
   const Grid grid{
       .blocks = dim3(plan.blocks.divisor),
@@ -107,7 +124,9 @@ void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan) {
       .shared_bytes = kTableOffset + plan.shared.bytes,
       .cooperative = whole,
   };
-  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+  if (!whole && format_info(step.experts.format).bits == 4)
+    launcher.launch(ring_reorder, {dim3(plan.preparing_blocks), kReorderingWarps}, step, plan);
+  with_ring_codec(step.experts, [&]<class Codec>(Codec) {
     launcher.launch(ring_experts<Codec>, grid, step, plan, maps);
     if (whole) return;
     plan.launch = RingLaunch::kDown;

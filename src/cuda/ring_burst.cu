@@ -1,14 +1,15 @@
 // The ring kernel's arithmetic for one or two tokens of a 4-bit layer, where the time is mostly start-up. There is no
-// table, queue or ring: a block asks for all of its weights at once, and multiplies them as they arrive.
+// table, queue or ring: a block holds all of its weights, and multiplies them as they arrive.
 //
 //   gate/up: a block owns one strip, for one pair.
 //   down:    a block owns 16 outputs of one token, and has a strip for each of its slots.
 #include "cuda/launcher.h"
 #include "cuda/ptx.cuh"
-#include "format/formats.h"
+#include "cuda/ring_codec.h"
 
 #if __CUDA_ARCH__ >= 900
 #include "cuda/ring_finish.cuh"
+#include "cuda/ring_inputs.cuh"
 #include "cuda/ring_notes.cuh"
 #endif
 
@@ -66,14 +67,23 @@ class WholeStrip {
         .order = {.notes = base_ + layout.notes,
                   .notes_pitch = uint16_t(layout.notes_pitch),
                   .second_note = uint16_t(layout.second_note)}};
-    if (lane_index() < kTileRows) NoteCopier<Codec, 1>(phase(), stage).copy();
+    if (lane_index() < kTileRows) NoteCopier<Codec>(phase()).copy(stage);
     __syncwarp();
   }
 
   __device__ __forceinline__ void request_inputs(const uint16_t* inputs) const {
 #pragma unroll 1
     for (int column = 8 * thread(); column < phase().halves[0].columns; column += 8 * kWarpSize * Warps)
-      copy_bytes_async(shared_address(base_ + plan_.layout.inputs + 2 * column), inputs + column, 16);
+      copy_cached_async(shared_address(base_ + plan_.layout.inputs + 2 * column), inputs + column, true);
+  }
+
+  // Each thread sees to what it asked for.
+  __device__ __forceinline__ void reorder_inputs() const {
+#pragma unroll 2
+    for (int column = 8 * thread(); column < phase().halves[0].columns; column += 8 * kWarpSize * Warps) {
+      uint4& octet = shared_at<uint4>(base_ + plan_.layout.inputs + 2 * column);
+      octet = in_four_bit_order(octet);
+    }
   }
 
   using Sums = StripSums<Codec, 1, 1>;
@@ -84,7 +94,7 @@ class WholeStrip {
                          .inputs = base_ + plan_.layout.inputs + first_unit * 2 * unit_columns(kBits),
                          .first_unit = uint16_t(first_unit),
                          .units = uint8_t(units)};
-    sums.add(phase(), span, 0, 1);
+    sums.add(phase(), span, 0, 0, 1);
   }
 
   __device__ __forceinline__ void hand_in(const Sums& sums, int quarter) const {
@@ -138,22 +148,22 @@ __global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
   Strip strip(plan, 0, warp);
   if (expert < 0) return;
 
-  // The first half of each row is multiplied while the second is on its way.
-  const int half_units = (plan.phase.units + 1) / 2;
+  // With every unit on its way at once, all would arrive late, and be multiplied only then.
   strip.aim(expert);
-  strip.request(half_units);
+  strip.request(1);
   strip.request_inputs(step.x.row<uint16_t>(token));
   if (warp == blockIdx.y % kTeamWarps) strip.request_notes(expert);
   commit_copies();
-  strip.request(plan.phase.units - half_units);
-  commit_copies();
+  if (plan.units_ahead > 1) strip.request(1);
   typename Strip::Sums sums(warp, lane_index());
 #pragma unroll 1
-  for (int unit = 0; unit < plan.phase.units; unit += half_units) {
-    wait_for_copies<1>();
+  for (int unit = 0; unit < plan.phase.units; ++unit) {
     commit_copies();
+    plan.units_ahead > 1 ? wait_for_copies<1>() : wait_for_copies<0>();
+    if (unit + plan.units_ahead < plan.phase.units) strip.request(1);
+    if (unit == 0) strip.reorder_inputs();
     __syncthreads();
-    strip.multiply(sums, unit, half_units);
+    strip.multiply(sums, unit, 1);
   }
   strip.hand_in(sums, warp);
   __syncthreads();
@@ -162,7 +172,7 @@ __global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
   const float mine = strip.result(step.input_weight(token, slot));
   const float other = __shfl_xor_sync(kAllLanes, mine, kTileRows / 2);
   if (lane_index() >= min(plan.phase.strip_rows, step.experts.intermediate - strip.first_row())) return;
-  step.neurons.row<uint16_t>(pair)[strip.first_row() + lane_index()] =
+  step.neurons.row<uint16_t>(pair)[strip.first_row() + widened_place(kBurstBits, lane_index())] =
       float_to_bf16(step.experts.activation(mine, plan.phase.gated ? other : mine));
 #endif
 }
@@ -218,7 +228,7 @@ __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize,
 void launch_burst(Launcher& launcher, const ExpertsStep& step, const BurstPlans& plans) {
   const BurstPlan& gate_up = plans.gate_up;
   const BurstPlan& down = plans.down;
-  with_codec(step.experts.format, [&]<class Codec>(Codec) {
+  with_ring_codec(step.experts, [&]<class Codec>(Codec) {
     if constexpr (Codec::Element::kBits == kBurstBits) {
       launcher.launch(burst_gate_up<Codec>,
                       {dim3(step.pairs(), gate_up.phase.strips), gate_up.warps, gate_up.shared_bytes, true}, step,

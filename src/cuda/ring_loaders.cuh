@@ -4,6 +4,7 @@
 // A lone warp runs an instruction in about five cycles, so each does what it can before the stage's bytes are free.
 #pragma once
 
+#include "cuda/ring_inputs.cuh"
 #include "cuda/ring_meeting.cuh"
 #include "cuda/ring_notes.cuh"
 #include "cuda/tensor_map.h"
@@ -64,29 +65,23 @@ __device__ __forceinline__ void load_weights(const RingPlan& plan, const WeightM
 
 template <class Codec>
 __device__ __forceinline__ void load_notes(const RingPlan& plan) {
-  for (RingQueue queue;; queue.pass()) {
-    queue.wait_until_described();
-    const Stage stage = queue.stage();
-    if (stage.band.kind == kEndStage) return;
-    const RingPhase& phase = plan.phases[stage.band.kind];
-    RingQueue::wait_for_room(stage.order);
-    if (phase.note_table_bytes != 0) {
-      const int strips = lane_index() < phase.box_rows() ? stage.band.strips : 0;
-      if (strips == 1) NoteCopier<Codec, 1>(phase, stage).copy();
-      if (strips == 2) NoteCopier<Codec, 2>(phase, stage).copy();
-      if (strips > 2) NoteCopier<Codec, kTeams>(phase, stage).copy();
+  RingQueue queue;
+#pragma unroll 1
+  for (int kind = kGateUpStage; kind != kEndStage; ++kind) {
+    const RingPhase& phase = plan.phases[kind];
+    const NoteCopier<Codec> copier(phase);
+    const bool has_row = phase.note_table_bytes != 0 && lane_index() < phase.box_rows();
+    for (;; queue.pass()) {
+      queue.wait_until_described();
+      const Stage stage = queue.stage();
+      if (stage.band.kind != kind) break;
+      RingQueue::wait_for_room(stage.order);
+      if (has_row) copier.copy(stage);
+      __syncwarp();
+      arrive_after_copies(queue.gathered_barrier());
+      if (elect_one()) arrive(queue.gathered_barrier());
     }
-    __syncwarp();
-    arrive_after_copies(queue.landed_barrier());
-    if (elect_one()) arrive(queue.landed_barrier());
   }
-}
-
-// A pair's inputs: its token's x, or its neurons.
-__device__ __forceinline__ const uint16_t* inputs_of(const ExpertsStep& step, const RingPlan& plan, StageKind kind,
-                                                     int pair) {
-  return kind == kGateUpStage ? step.x.row<uint16_t>(uint32_t(plan.top_k.divide(pair)))
-                              : step.neurons.row<uint16_t>(uint32_t(pair));
 }
 
 __device__ __forceinline__ void wait_for_neurons(RingLaunch launch, int leg) {
@@ -99,29 +94,71 @@ __device__ __forceinline__ void wait_for_neurons(RingLaunch launch, int leg) {
   fence_global_for_engine();
 }
 
+constexpr int kMostBulkPairs = 8;
+
+// A bulk copy takes this warp as long to start as ten other instructions. So many short rows go by vectors, with eight
+// lanes for each.
+__device__ __forceinline__ void gather_by_vectors(uint32_t to, int pitch, const uint16_t* const (&rows)[2], int offset,
+                                                  int pairs, int bytes) {
+  constexpr int kRunBytes = 512;
+  const int lane_byte = lane_index() % 8 * 16;
+  to += lane_index() / 8 * pitch + lane_byte;
+#pragma unroll 1
+  for (int first = 0; first < pairs; first += 4, to += 4 * pitch) {
+    const int member = first + lane_index() / 8;
+    const auto row = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(first < kWarpSize ? rows[0] : rows[1]), member);
+    const uint8_t* from = reinterpret_cast<const uint8_t*>(row) + uint32_t(offset + lane_byte);
+    const int end = member < pairs ? bytes - lane_byte : 0;
+#pragma unroll 1
+    for (int run = 0; run < bytes; run += 2 * kRunBytes) {
+#pragma unroll
+      for (int at = 0; at < 2 * kRunBytes; at += 128) copy_vector_async(to + run + at, from + run + at, at < end - run);
+    }
+  }
+}
+
 template <int Bits>
 __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingPlan& plan, const RingTable& table) {
   RingQueue queue;
   int last_ready_leg = kRounds - 1;
+  if (Bits == 4 && plan.launch == RingLaunch::kWhole) GridMeeting::wait_until_prepared(plan.preparing_blocks);
+  if (Bits == 4) fence_global_for_engine();
+  const uint16_t* rows[2]{};  // lane l has those of members l and 32 + l
+  int row_bytes = 0;
   for (;; queue.pass()) {
     queue.wait_until_described();
     const Stage stage = queue.stage();
     const StageKind kind = stage.band.kind;
     const int pairs = kind != kEndStage ? stage.band.group.size() : 0;
-    const int pair = lane_index() < pairs ? table.member(stage.band.group.index(), lane_index()) : 0;
-    const int column = stage.span.first_unit * unit_columns(Bits);
-    const int columns = plan.phases[kind != kGateUpStage].steps * kRingStepColumns - column;
-    const int bytes = 2 * min(columns, stage.span.units * unit_columns(Bits));
-    const uint16_t* from = inputs_of(step, plan, kind, pair) + column;
+    if (stage.span.first_unit == 0) {
+      const auto row_of = [&](int member) {
+        const int pair = member < pairs ? table.member(stage.band.group.index(), member) : 0;
+        return inputs_of<Bits>(step, plan, kind == kGateUpStage, pair);
+      };
+      rows[0] = row_of(lane_index());
+      if (pairs > kWarpSize) rows[1] = row_of(kWarpSize + lane_index());
+      row_bytes = 2 * (kind == kGateUpStage ? step.experts.hidden : step.experts.intermediate);
+    }
+    const int offset = stage.span.first_unit * 2 * unit_columns(Bits);
+    const int bytes = min(row_bytes - offset, stage.span.units * 2 * unit_columns(Bits));
     if (stage.band.leg > last_ready_leg) {
       last_ready_leg = stage.band.leg;
       wait_for_neurons(plan.launch, last_ready_leg);
     }
     if (kind == kEndStage) return;
     RingQueue::wait_for_room(stage.order);
-    if (elect_one()) arrive_expecting(queue.gathered_barrier(), pairs * bytes);
-    const uint32_t to = shared_address(stage.span.inputs + lane_index() * input_pitch(Bits, stage.span.units));
-    if (lane_index() < pairs) copy_bulk(to, from, bytes, queue.gathered_barrier());
+    const uint32_t to = shared_address(stage.span.inputs);
+    const int pitch = input_pitch(Bits, stage.span.units);
+    if (pairs > kMostBulkPairs) {
+      gather_by_vectors(to, pitch, rows, offset, pairs, bytes);
+      arrive_after_copies(queue.gathered_barrier());
+      if (elect_one()) arrive(queue.gathered_barrier());
+    } else {
+      arrive_after_copies(queue.gathered_barrier());
+      if (elect_one()) arrive_expecting(queue.gathered_barrier(), pairs * bytes);
+      if (lane_index() < pairs)
+        copy_bulk(to + lane_index() * pitch, rows[0] + offset / 2, bytes, queue.gathered_barrier());
+    }
   }
 }
 

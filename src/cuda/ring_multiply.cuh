@@ -28,6 +28,10 @@ struct QuarterShape {
   static constexpr int kSpan = Codec::kScaled && Codec::kSpan < kColumns ? Codec::kSpan : kColumns;
   static constexpr int kSpans = kColumns / kSpan;
   static constexpr int kLaneSpans = ceil_div(kSpans, 4);
+
+  // Scaling once for the whole quarter takes a second set of sums, for which only a team of 16 pairs has the registers.
+  static constexpr bool kScalesQuarter = kScalesSums && kSpans == 1 && most_team_pairs(kBits, Codec::kScaleDtype) == 16;
+  static constexpr bool kScalesSteps = kScalesSums && !kScalesQuarter;
 };
 
 // Where the notes of a lane's rows lie, in a stage.
@@ -94,7 +98,8 @@ class QuarterScales {
       const int span = (step * kRingStepColumns + lane_ % 4 * 8) / Shape::kSpan;
       operands = step * Shape::kSpans < 4 * Shape::kSteps ? operands_[tile][0] : operands_[tile][Shape::kLaneSpans - 1];
       if constexpr (Shape::kScalesArePowers && Quick) operands = Widener::operands_with_small_powers(operands);
-      operands = __shfl_sync(kAllLanes, operands, Shape::kSpan == kRingStepColumns ? step : span, 4);
+      if constexpr (Shape::kSpans > 1)
+        operands = __shfl_sync(kAllLanes, operands, Shape::kSpan == kRingStepColumns ? step : span, 4);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -134,12 +139,13 @@ class StripSums {
       sums[i / 4 / Tiles][i / 4 % Tiles][i % 4] = sums[i / 4 / Tiles + 1][i / 4 % Tiles][i % 4];
   }
 
-  __device__ __forceinline__ void add(const RingPhase& phase, const StageSpan& span, int strip, int pairs) {
+  __device__ __forceinline__ void add(const RingPhase& phase, const StageSpan& span, int strip, int first_pair,
+                                      int pairs) {
     uint32_t weights = span.weights + strip * span.units * kUnitBytes;
     uint32_t inputs[QuadPairs];
 #pragma unroll
     for (int i = 0; i < QuadPairs; ++i) {
-      inputs[i] = span.inputs + min(8 * i + int(lane_ / 4), pairs - 1) * input_pitch(kBits, span.units) +
+      inputs[i] = span.inputs + (first_pair + min(8 * i + int(lane_ / 4), pairs - 1)) * input_pitch(kBits, span.units) +
                   quarter_ * Shape::kColumns * 2 + lane_ % 4 * 16;
     }
     const uint32_t table = span.note_tables + strip * phase.note_table_bytes;
@@ -150,12 +156,20 @@ class StripSums {
 #pragma unroll 1
     for (; step < end; step += kTeamWarps * Shape::kSteps) {
       const Scales scales(phase.halves[0], notes, step * kRingStepColumns, lane_);
+      float unscaled[QuadPairs][Tiles][4] = {};
+      auto& into = Shape::kScalesQuarter ? unscaled : sums;
       if (scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
 #pragma unroll(kUnrolledSteps)
-        for (int i = 0; i < Shape::kSteps; ++i) add_step<true>(scales, weights, inputs, i);
+        for (int i = 0; i < Shape::kSteps; ++i) add_step<true>(into, scales, weights, inputs, i);
       } else {
 #pragma unroll 1
-        for (int i = 0; i < min(Shape::kSteps, end - step); ++i) add_step<false>(scales, weights, inputs, i);
+        for (int i = 0; i < min(Shape::kSteps, end - step); ++i) add_step<false>(into, scales, weights, inputs, i);
+      }
+#pragma unroll
+      for (int i = 0; i < QuadPairs * Tiles * 4 && Shape::kScalesQuarter; ++i) {
+        const int tile = i / 4 % Tiles;
+        float& sum = sums[i / 4 / Tiles][tile][i % 4];
+        sum = fmaf(unscaled[i / 4 / Tiles][tile][i % 4], scales.factor(i % 4 / 2 * Tiles + tile, 0), sum);
       }
       if constexpr (Codec::kExceptions) {
         const int column = step * kRingStepColumns;
@@ -178,7 +192,7 @@ class StripSums {
   static constexpr int kWords = Widen<Element>::kWords;
   static constexpr int kUnitBytes = Tiles * kTileRows * unit_bytes(kBits);
   // Unrolled any further, large groups would run out of registers.
-  static constexpr int kTwoPairsSteps = Codec::kZeroPoints ? 1 : (Shape::kScalesSums ? 2 : Shape::kSteps);
+  static constexpr int kTwoPairsSteps = Shape::kScalesSteps ? (Codec::kZeroPoints ? 1 : 2) : Shape::kSteps;
   static constexpr int kUnrolledSteps = QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : 1);
 
   __device__ __forceinline__ LaneNotes find_notes(uint32_t table) const {
@@ -248,8 +262,8 @@ class StripSums {
   }
 
   template <bool Quick>
-  __device__ __forceinline__ void add_step(const Scales& scales, uint32_t unit, const uint32_t (&inputs)[QuadPairs],
-                                           int step) {
+  __device__ __forceinline__ void add_step(float (&totals)[QuadPairs][Tiles][4], const Scales& scales, uint32_t unit,
+                                           const uint32_t (&inputs)[QuadPairs], int step) {
     uint32_t words[2 * Tiles][kWords];
     load_octets(words, unit, step);
     Bf16Pairs weights[Tiles][2];
@@ -257,23 +271,22 @@ class StripSums {
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
       scales.template widen<Quick>(weights[tile], words, tile, step);
-      for (int half = 0; half < 2 && Shape::kScalesSums; ++half)
+      for (int half = 0; half < 2 && Shape::kScalesSteps; ++half)
         factors[tile][half] = scales.factor(half * Tiles + tile, step);
     }
 #pragma unroll
     for (int pair = 0; pair < QuadPairs; ++pair) {
       Bf16Pairs x;
       load_shared(x.pair, shared_address(inputs[pair] + step * kRingStepColumns * 2));
-      x = in_widened_order<Element>(x);
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
         const auto& [low, high] = weights[tile];
-        float (&total)[4] = sums[pair][tile];
+        float (&total)[4] = totals[pair][tile];
         float unscaled[4] = {};
-        float (&into)[4] = Shape::kScalesSums ? unscaled : total;
+        float (&into)[4] = Shape::kScalesSteps ? unscaled : total;
         mma(into, low.pair[0], high.pair[0], low.pair[1], high.pair[1], x.pair[0], x.pair[1]);
         mma(into, low.pair[2], high.pair[2], low.pair[3], high.pair[3], x.pair[2], x.pair[3]);
-        if constexpr (Shape::kScalesSums) {
+        if constexpr (Shape::kScalesSteps) {
           for (int i = 0; i < 4; ++i) total[i] = fmaf(unscaled[i], factors[tile][i / 2], total[i]);
         }
       }

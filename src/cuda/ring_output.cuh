@@ -17,7 +17,12 @@ struct TeamSeat {
   __device__ uint32_t lane() const { return lane_number; }
   __device__ int team() const { return warp / kTeamWarps; }
   __device__ int quarter() const { return (warp + team()) % kTeamWarps; }
-  __device__ int strip(const Band& band) const { return uint32_t(team() - band.first_team) % kTeams; }
+  __device__ int turn(const Band& band) const { return uint32_t(team() - band.first_team) % kTeams; }
+  __device__ int strip(const Band& band) const { return turn(band) >> band.split; }
+  __device__ int first_member(const Band& band, int team_pairs) const { return (turn(band) & band.split) * team_pairs; }
+  __device__ int pairs(const Band& band, int team_pairs) const {
+    return min(band.group.size() - first_member(band, team_pairs), team_pairs);
+  }
 };
 
 template <class Codec, int Tiles>
@@ -35,17 +40,20 @@ class StripOutput {
 
   template <int QuadPairs>
   __device__ __forceinline__ void finish(StripSums<Codec, Tiles, QuadPairs>& strip, const RingTable& table) const {
+    const int pairs = seat_.pairs(band_, kTeamPairs);
 #pragma unroll 1
-    for (int first = 0; first < (QuadPairs == 1 ? 1 : band_.group.size()); first += 8) {
+    for (int first = 0; first < (QuadPairs == 1 ? 1 : pairs); first += 8) {
       const float2 dots = gather_quarters(strip.sums[0]);
-      if (first + my_pair() < band_.group.size() && my_row() < kHalfRows)
-        store(table.member(band_.group.index(), first + my_pair()), dots);
+      if (first + my_pair() < pairs && my_row() < kHalfRows)
+        store(table.member(band_.group.index(), seat_.first_member(band_, kTeamPairs) + first + my_pair()), dots);
       __syncwarp();
       strip.move_down();
     }
   }
 
  private:
+  static constexpr int kBits = Codec::Element::kBits;
+  static constexpr int kTeamPairs = most_team_pairs(kBits, Codec::kScaleDtype);
   static constexpr int kHalfRows = 8 * Tiles;
 
   __device__ int my_row() const { return seat_.lane() % 16; }
@@ -72,7 +80,7 @@ class StripOutput {
 
   __device__ __forceinline__ float with_extras(int half, int pair, float dot) const {
     return extras_[half].finish(
-        phase_, half, dot, [&] { return inputs_of(step_, plan_, band_.kind, pair); },
+        phase_, half, dot, [&] { return inputs_of<kBits>(step_, plan_, band_.kind == kGateUpStage, pair); },
         [&] { return band_.kind == kGateUpStage && step_.experts.weight_on_input ? pair_weight(pair) : 1.0F; });
   }
 
@@ -86,7 +94,8 @@ class StripOutput {
       // A gated strip has no rows beyond its first half.
 #pragma unroll 1
       for (int row = my_row(); row < rows; row += kHalfRows)
-        neurons[row] = float_to_bf16(step_.experts.activation(low, phase_.gated || row >= kHalfRows ? high : low));
+        neurons[widened_place(kBits, row)] =
+            float_to_bf16(step_.experts.activation(low, phase_.gated || row >= kHalfRows ? high : low));
       return;
     }
     const float weight = step_.experts.weight_on_input ? 1.0F : pair_weight(pair);

@@ -22,7 +22,7 @@ __device__ __forceinline__ uint32_t shared_address(uint32_t offset) {
 }
 
 // The first two are the indices of their phases.
-enum StageKind : int { kGateUpStage, kDownStage, kEndStage };
+enum StageKind : uint8_t { kGateUpStage, kDownStage, kEndStage };
 
 // A block goes through its share in legs: each round of gate/up, then each round of down. A round's neurons thus have a
 // leg's time to reach the other blocks, and seldom keep them waiting.
@@ -34,6 +34,8 @@ struct alignas(16) Band {
   int row;
   StageKind kind;
   uint8_t strips;
+  uint8_t teams;
+  uint8_t split;  // 1 where two teams share each strip, and divide the group's pairs
   uint8_t first_team;
   uint8_t leg;
   uint8_t ended_rounds;  // a bit for each round to announce whose last stage was the one before
@@ -84,9 +86,9 @@ class RingQueue {
     for (int slot = 0; slot < kRingSlots; slot += 16) {
       const uint32_t barriers = shared_address((slot + warp) * kSlotBytes);
       init_barrier(barriers + kDescribed, 1);
-      init_barrier(barriers + kLanded, 2 + kWarpSize);  // both loaders, and each lane of notes
-      init_barrier(barriers + kGathered, 1);
-      init_barrier(barriers + kPassed, kRingWarps - 1);
+      init_barrier(barriers + kLanded, 1);
+      init_barrier(barriers + kGathered, 2 * (1 + kWarpSize));  // two loaders, and each of their lanes
+      init_barrier(barriers + kPassed, (kRingWarps - 1) * kWarpSize);
     }
   }
 
@@ -113,16 +115,16 @@ class RingQueue {
     position_ += kSlotBytes;
   }
 
+  // Every lane arrives. That costs no more than electing one, and racecheck can follow it.
   __device__ void pass() {
-    __syncwarp();
-    if (elect_one()) arrive(shared_address(slot() + kPassed));
+    arrive(shared_address(slot() + kPassed));
     position_ += kSlotBytes;
   }
 
  private:
   static constexpr int kDescribed = sizeof(Stage);
-  static constexpr int kLanded = kDescribed + 8;  // the weights and the notes
-  static constexpr int kGathered = kLanded + 8;   // the inputs
+  static constexpr int kLanded = kDescribed + 8;  // the weights
+  static constexpr int kGathered = kLanded + 8;   // the inputs and the notes
   static constexpr int kPassed = kGathered + 8;
   static constexpr int kSlotBytes = 128;
 

@@ -1,7 +1,8 @@
 // The warp that cuts a block's share of the step into stages, and finds each a place in the ring.
 //
 // The down weights depend only on the ids, so they follow the gate/up weights with no pause. This warp runs far ahead
-// of the others, so it also has the time to announce the block's neurons.
+// of the others, so it also has the time to announce the block's neurons. Blocks drift apart, so the last leg may be
+// left for them to claim, a few strips at a time.
 #pragma once
 
 #include "cuda/ring_meeting.cuh"
@@ -21,15 +22,18 @@ class StageCursor {
 
   __device__ Stage stage_at(uint32_t offset, uint32_t passed, uint32_t landed) const {
     const int row = (band_first_ + strip_) * phase().strip_rows;
-    return {{group_, row, kind(), uint8_t(strips_), uint8_t(team_), uint8_t(leg_), uint8_t(ended_rounds_)},
+    return {{group_, row, kind(), uint8_t(strips_), uint8_t(teams()), uint8_t(split()), uint8_t(team_), uint8_t(leg_),
+             uint8_t(ended_rounds_)},
             {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
             {passed, landed, offset + layout_.notes, uint16_t(layout_.notes_pitch), uint16_t(layout_.second_note)}};
   }
 
   // Moves on to the next leg that has strips left, and sizes the stage.
-  __device__ __forceinline__ void settle() {
+  // claim() returns the number of the first strip that it took, among those of the odd groups.
+  template <class Claim>
+  __device__ __forceinline__ void settle(const Claim& claim) {
     const int earlier_leg = leg_;
-    find_stage();
+    find_stage(claim);
     ended_rounds_ = plan_.launch == RingLaunch::kWhole ? rounds_before(leg_) ^ rounds_before(earlier_leg) : 0;
   }
 
@@ -37,7 +41,7 @@ class StageCursor {
     unit_ += units_;
     if (unit_ < phase().units) return;
     unit_ = 0;
-    team_ = (team_ + strips_) % kTeams;
+    team_ = (team_ + teams()) % kTeams;
     pass_strips(strips_);
   }
 
@@ -47,15 +51,26 @@ class StageCursor {
   __device__ StageKind kind() const { return StageKind(leg_ / uint32_t{kRounds}); }
   __device__ const RingPhase& phase() const { return plan_.phases[leg_ >= kRounds]; }
   __device__ int leg_step() const { return plan_.rounds == kRounds ? 1 : kRounds; }
+  __device__ int split() const { return group_.size() > plan_.team_pairs; }
+  __device__ int teams() const { return strips_ << split(); }
   __device__ bool last() const { return unit_ + units_ == phase().units; }
   __device__ int band_width() const { return min(kTeams, phase().strips - band_first_); }
 
-  __device__ __forceinline__ void find_stage() {
+  __device__ bool claims() const { return leg_ == kEndLeg - 1 && plan_.claim_strips != 0; }
+
+  template <class Claim>
+  __device__ __forceinline__ void find_stage(const Claim& claim) {
 #pragma unroll 1
     while (left_ == 0 || (group_index_ & (plan_.rounds - 1)) != leg_ % uint32_t{kRounds}) {
       if (left_ != 0) {
         pass_strips(min(band_width() - strip_, left_));
         continue;
+      }
+      if (claims() && groups_ > 1) {
+        const int first = claim();
+        go_to(first, min(first + plan_.claim_strips, groups_ / kRounds * phase().strips), groups_ / kRounds);
+        group_index_ = group_index_ * kRounds + 1;
+        if (left_ != 0) continue;
       }
       leg_ += leg_step();
       layout_ = {};
@@ -64,7 +79,7 @@ class StageCursor {
         return;
       }
       if (leg_ % kRounds == 0) find_share();
-      go_to_first_strip();
+      if (!claims()) go_to(first_, end_, groups_);
     }
     if (unit_ == 0) {
       group_ = table_.group(group_index_);
@@ -81,7 +96,8 @@ class StageCursor {
     strip_ += count;
     if (strip_ < band_width()) return;
     strip_ = 0;
-    if (++group_index_ == groups_) group_index_ = 0, band_first_ += kTeams;
+    group_index_ += claims() ? kRounds : 1;
+    if (group_index_ >= groups_) group_index_ = claims() ? 1 : 0, band_first_ += kTeams;
   }
 
   __device__ __forceinline__ void find_share() {
@@ -89,11 +105,12 @@ class StageCursor {
     for (int next = 0; next < 2; ++next) first_ = end_, end_ = shares_.first_strip(phase().strips, blockIdx.x + next);
   }
 
-  __device__ __forceinline__ void go_to_first_strip() {
-    left_ = end_ - first_;
+  // A run of the strips of that many groups.
+  __device__ __forceinline__ void go_to(int first, int end, int groups) {
+    left_ = max(end - first, 0);
     if (left_ == 0) return;
-    band_first_ = first_ / uint32_t(groups_ * kTeams) * kTeams;
-    const uint32_t place = first_ - band_first_ * groups_;
+    band_first_ = first / uint32_t(groups * kTeams) * kTeams;
+    const uint32_t place = first - band_first_ * groups;
     group_index_ = place / uint32_t(band_width());
     strip_ = place - group_index_ * band_width();
   }
@@ -134,8 +151,10 @@ struct RingPlace {
   }
 };
 
+constexpr uint32_t kClaimLead = 3;  // stages
+
 template <int Bits>
-__device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table) {
+__device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table, uint32_t* counter) {
   const uint32_t ring_bytes = plan.ring_bytes;
   RingQueue queue;
   RingPlace place{};
@@ -151,8 +170,23 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
       GridMeeting::announce_neurons(round);
     }
   };
+  // A down stage is not passed until every block has announced its round.
+  const auto announce_rounds_of = [&](uint32_t stage) {
+    announce_rounds_before(__shfl_sync(kAllLanes, slot_leg, stage % kRingSlots));
+  };
+  bool has_claimed = false;
+  // As late as keeps the loaders busy, so that a slow block takes less.
+  const auto claim = [&] {
+    if (!has_claimed) GridMeeting::wait_until_prepared(plan.preparing_blocks);
+    has_claimed = true;
+    if (queue.index() >= kClaimLead) {
+      announce_rounds_of(queue.index() - kClaimLead);
+      RingQueue(queue.index() - kClaimLead).wait_until_landed();
+    }
+    return GridMeeting::claim(counter, plan.claim_strips);
+  };
   for (StageCursor<Bits> cursor(plan, table);; cursor.advance()) {
-    cursor.settle();
+    cursor.settle(claim);
     place = place.next(cursor.bytes(), ring_bytes);
     // The latest stages may stay, as far back as they leave room.
     const uint32_t index = queue.index();
@@ -164,10 +198,8 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
     if (uint32_t(lane_index()) == index % kRingSlots)
       slot_position = place.position, weights_since = cursor.weight_bytes(), slot_leg = cursor.leg();
     if (index >= RingQueue::kMostStages) {
-      // A down stage is not passed until every block has announced its round.
-      const uint32_t oldest = index - RingQueue::kMostStages;
-      announce_rounds_before(__shfl_sync(kAllLanes, slot_leg, oldest % kRingSlots));
-      RingQueue(oldest).wait_until_passed();
+      announce_rounds_of(index - RingQueue::kMostStages);
+      RingQueue(index - RingQueue::kMostStages).wait_until_passed();
     }
     queue.publish(cursor.stage_at(kTableOffset + plan.shared.rings + place.offset, passed, landed));
     if (cursor.leg() == kEndLeg) break;

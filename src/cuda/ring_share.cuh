@@ -30,7 +30,13 @@ class StripShares {
   }
 
  private:
-  __device__ int extra_cost(int group) const { return (table_.group(group).size() - 1) >> 3; }
+  static constexpr int kSplitCost = 2;  // of widening a strip twice
+  static constexpr int kExtraBits = 4;
+
+  __device__ int extra_cost(int group) const {
+    const int size = table_.group(group).size();
+    return ((size - 1) >> 3) + (size > plan_.team_pairs ? kSplitCost : 0);
+  }
 
   // How many strips of one band a cost pays for.
   __device__ __forceinline__ int strips_within(int cost, int width) const {
@@ -38,8 +44,10 @@ class StripShares {
 #pragma unroll 1
     for (int first = 0; first < groups_; first += kWarpSize) {
       const int extra = first + lane_index() < groups_ ? extra_cost(first + lane_index()) : 0;
-      const int extra_below =
-          __popc(__ballot_sync(kAllLanes, extra & 1) & below) + 2 * __popc(__ballot_sync(kAllLanes, extra & 2) & below);
+      int extra_below = 0;
+#pragma unroll
+      for (int bit = 0; bit < kExtraBits; ++bit)
+        extra_below += __popc(__ballot_sync(kAllLanes, extra >> bit & 1) & below) << bit;
       const int left = cost - width * (lane_index() * plan_.strip_cost + extra_below);
       const int each = plan_.strip_cost + extra;
       const int paid = __popc(__ballot_sync(kAllLanes, left >= width * each));

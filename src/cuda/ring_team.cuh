@@ -20,13 +20,17 @@ class Team {
         if ((band.ended_rounds >> round & 1) != 0) arrive_at_threads(kNeuronsBarrier + round, kNeuronsThreads);
       }
       if (band.kind == kEndStage) return;
-      if (TeamSeat{warp_, 0}.strip(band) >= band.strips) {
+      const TeamSeat seat{warp_, 0};
+      if (seat.turn(band) >= band.teams) {
         queue_.pass();
-      } else if (plan_.phases[band.kind].tiles == 1) {
+        continue;
+      }
+      const int pairs = seat.pairs(band, kMostPairs);
+      if (plan_.phases[band.kind].tiles == 1) {
         serve<1, 1>(band);
-      } else if (band.group.size() <= 8) {
+      } else if (pairs <= 8) {
         serve<2, 1>(band);
-      } else if (band.group.size() <= 16 || kMostPairs == 16) {
+      } else if (pairs <= 16 || kMostPairs == 16) {
         serve<2, 2>(band);
       } else if constexpr (kMostPairs > 16) {
         serve<2, 4>(band);
@@ -35,18 +39,19 @@ class Team {
   }
 
  private:
-  static constexpr int kMostPairs = most_ring_pairs(Codec::Element::kBits, Codec::kScaleDtype);
+  static constexpr int kMostPairs = most_team_pairs(Codec::Element::kBits, Codec::kScaleDtype);
 
   template <int Tiles, int QuadPairs>
   __device__ __forceinline__ void serve(const Band& band) {
     const TeamSeat seat{warp_};
     const RingPhase& phase = plan_.phases[band.kind];
-    const int strip = seat.strip(band);
     StripSums<Codec, Tiles, QuadPairs> sums(seat.quarter(), seat.lane());
     for (;; queue_.pass()) {
       queue_.wait_until_full();
       const StageSpan span = queue_.span();
-      sums.add(phase, span, strip, band.group.size());
+      // Read afresh, where there are no registers for what follows from it.
+      const Band mine = QuadPairs * 8 == kMostPairs ? queue_.band() : band;
+      sums.add(phase, span, seat.strip(mine), seat.first_member(mine, kMostPairs), seat.pairs(mine, kMostPairs));
       if (span.last) break;
     }
     const StripOutput<Codec, Tiles> output(step_, plan_, queue_, warp_);

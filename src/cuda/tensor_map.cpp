@@ -18,11 +18,13 @@ CUtensorMap map_of(const Experts& experts, const Matrix& matrix, int box_rows) {
   const std::array strides{wide(matrix.weights.row_stride), wide(matrix.weights.expert_stride)};
   const std::array<cuuint32_t, 3> box{kBoxBytes, static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  // Where boxes straddle lines, reading whole ones makes fewer trips to memory.
+  const auto promotion =
+      matrix.weights.row_stride % kBoxBytes == 0 ? CU_TENSOR_MAP_L2_PROMOTION_NONE : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(matrix.weights.data), sizes.data(),
-             strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(matrix.weights.data),
+                                 sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail(ErrorKind::kDevice, "CUDA failed while mapping the weights: error {}", int{status});
   return map;
 }

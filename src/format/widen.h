@@ -207,6 +207,11 @@ WD_HOST_DEVICE Bf16Pairs in_widened_order(const Bf16Pairs& x) {
            permute_bytes(x.pair[1], x.pair[3], 0x5410), permute_bytes(x.pair[1], x.pair[3], 0x7632)}};
 }
 
+// Where that order puts a column.
+WD_HOST_DEVICE constexpr uint32_t widened_place(int bits, uint32_t column) {
+  return bits == 4 ? (column & ~7U) + column % 4 * 2 + column / 4 % 2 : column;
+}
+
 // Widening by bits reads E4M3's NaN as 480. A NaN weight makes its whole dot product NaN, so it is enough to watch for
 // one and to spoil any octet of the row afterwards.
 template <class Element>

@@ -16,17 +16,17 @@ int chunk_tokens(int64_t tokens, int top_k) {
   return static_cast<int>(std::min<int64_t>({tokens, kMaxChunkTokens, kMaxChunkPairs / top_k}));
 }
 
-// A lean workspace leaves out the tensors that only the fastest GPU kernels need.
-enum class Room { kFull, kLean };
+// Smaller workspaces leave out what only the fastest GPU kernels need. Each is a size that a release has asked for.
+enum class Room { kFull, kNoCounter, kLean };
 
 // The workspace, cut into tensors. With a null base it only counts bytes.
 struct Scratch {
   size_t bytes = 0;
   Rows logits{}, partial_sums{}, ids{}, routing_weights{};
-  Rows x{}, neurons{}, pair_outputs{}, shared_gate{}, shared_neurons{}, shared_y{};
+  Rows x{}, neurons{}, pair_outputs{}, counter{}, shared_gate{}, shared_neurons{}, shared_y{};
 
   Scratch(const Block& block, int64_t tokens, int top_k, Room room, void* base) {
-    const bool full = room == Room::kFull;
+    const bool full = room != Room::kLean;
     const auto take = [&](int64_t rows, int64_t columns, wd_dtype dtype) {
       const int64_t stride = round_up(columns * dtype_bytes(dtype), kVectorBytes);
       const Rows tensor{base == nullptr ? nullptr : static_cast<uint8_t*>(base) + bytes, stride, dtype};
@@ -36,6 +36,7 @@ struct Scratch {
     if (block.experts) {
       neurons = take(tokens * top_k, block.experts->intermediate, WD_BF16);
       if (full && block.hidden() <= kWidestRingLayer) pair_outputs = take(tokens * top_k, block.hidden(), WD_F32);
+      if (room == Room::kFull) counter = take(std::min<int64_t>(tokens, 1), 1, WD_I32);
       x = take(tokens, block.hidden(), WD_BF16);
     }
     if (block.router) {
@@ -51,6 +52,17 @@ struct Scratch {
     }
   }
 };
+
+size_t bytes_for(const Block& block, int64_t tokens, int top_k, Room room) {
+  return Scratch(block, chunk_tokens(tokens, top_k), top_k, room, nullptr).bytes;
+}
+
+Room room_in(const Block& block, const Batch& batch, size_t bytes) {
+  for (const Room room : {Room::kFull, Room::kNoCounter}) {
+    if (bytes >= bytes_for(block, batch.tokens, batch.top_k, room)) return room;
+  }
+  return Room::kLean;
+}
 
 struct Chunk {
   int tokens;
@@ -118,6 +130,8 @@ void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const
                    .routing_weights = gate.data != nullptr ? scratch.shared_gate : Rows{},
                    .neurons = scratch.shared_neurons,
                    .pair_outputs = scratch.pair_outputs,
+                   .spare_x = scratch.shared_y,
+                   .counter = scratch.counter.row<uint32_t>(0),
                    .addend = {},
                    .y = scratch.shared_y});
 }
@@ -127,22 +141,21 @@ void run_shared(Backend& backend, const Experts& shared, const Rows& gate, const
 int Block::hidden() const { return experts ? experts->hidden : router.value_or(Router{}).hidden; }
 
 size_t workspace_bytes(const Block& block, int64_t tokens, int top_k) {
-  return Scratch(block, chunk_tokens(tokens, top_k), top_k, Room::kFull, nullptr).bytes;
+  return bytes_for(block, tokens, top_k, Room::kFull);
 }
 
 void check_workspace_bytes(const Block& block, const Batch& batch, size_t bytes) {
   const size_t full = workspace_bytes(block, batch.tokens, batch.top_k);
   if (bytes >= full) return;
   // Programs that fixed a size for an earlier release still run. A near miss is a slip, not worth slower kernels.
-  const size_t lean = Scratch(block, chunk_tokens(batch.tokens, batch.top_k), batch.top_k, Room::kLean, nullptr).bytes;
+  const size_t lean = bytes_for(block, batch.tokens, batch.top_k, Room::kLean);
   require(bytes >= lean && bytes + kTensorAlignment <= full, "context.workspace_bytes is {}; this call needs {}", bytes,
           full);
 }
 
 void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace, size_t bytes) {
   const int stride = chunk_tokens(batch.tokens, batch.top_k);
-  const Room room = bytes >= workspace_bytes(block, batch.tokens, batch.top_k) ? Room::kFull : Room::kLean;
-  const Scratch scratch(block, stride, batch.top_k, room, workspace);
+  const Scratch scratch(block, stride, batch.top_k, room_in(block, batch, bytes), workspace);
   for (int64_t first = 0; first < batch.tokens; first += stride) {
     Chunk chunk{.tokens = chunk_tokens(batch.tokens - first, batch.top_k),
                 .x = batch.x.from(first),
@@ -162,6 +175,8 @@ void run_block(Backend& backend, const Block& block, const Batch& batch, void* w
                      .routing_weights = chunk.routing_weights,
                      .neurons = scratch.neurons,
                      .pair_outputs = scratch.pair_outputs,
+                     .spare_x = scratch.x,
+                     .counter = scratch.counter.row<uint32_t>(0),
                      .addend = scratch.shared_y,
                      .y = chunk.y});
   }

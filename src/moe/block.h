@@ -45,7 +45,7 @@ struct Batch {
 size_t workspace_bytes(const Block& block, int64_t tokens, int top_k);
 
 // Throws unless the batch can run in that many bytes. With fewer than workspace_bytes(), its steps have no
-// `pair_outputs` or `partial_sums`.
+// `counter`, and may lack `pair_outputs` and `partial_sums`.
 void check_workspace_bytes(const Block& block, const Batch& batch, size_t bytes);
 
 // `bytes` has passed that check.

@@ -10,7 +10,7 @@ namespace {
 constexpr int kMostTokens = 2;        // beyond which too many experts are shared
 constexpr int kMostUnits = 255;       // of a stage
 constexpr int kReservedBytes = 1024;  // of shared memory, by each block
-constexpr int kResidentWarps = 32;    // that the registers allow
+constexpr int kResidentWarps = 40;    // that the registers allow
 
 BurstPlan plan_phase(const ExpertsStep& step, RingPhaseIndex index) {
   const int strips = index == kDownPhase ? step.top_k : 1;
@@ -21,6 +21,7 @@ BurstPlan plan_phase(const ExpertsStep& step, RingPhaseIndex index) {
   plan.sums = plan.layout.notes + phase.box_rows() * plan.layout.notes_pitch;
   plan.strip_bytes = round_up(plan.sums + 4 * kTeamWarps * phase.box_rows(), kBoxBytes);
   plan.top_k = FastDivisor::of(step.top_k);
+  plan.units_ahead = std::min({step.tokens, phase.units, 2});
   plan.warps = index == kDownPhase ? strips * kBurstSlotWarps : kTeamWarps;
   plan.shared_bytes = strips * (plan.strip_bytes + 4 * kTileRows);
   return plan;
@@ -32,11 +33,11 @@ bool fits(const BurstPlan& plan, const GpuFacts& gpu) {
 }
 
 // Nothing keeps memory busy between blocks, so they must all start at once, or at least run several to a
-// multiprocessor.
+// multiprocessor. Two side by side will do for two turns.
 bool pays(const BurstPlan& plan, int columns, const GpuFacts& gpu) {
   const int room = gpu.shared_bytes_per_block + kReservedBytes;
   const int side_by_side = std::min(room / (plan.shared_bytes + kReservedBytes), kResidentWarps / plan.warps);
-  return side_by_side >= 3 || columns * plan.phase.strips <= side_by_side * gpu.multiprocessors;
+  return side_by_side >= 3 || columns * plan.phase.strips <= side_by_side * side_by_side * gpu.multiprocessors;
 }
 
 }  // namespace

@@ -3,7 +3,9 @@
 
 #include <optional>
 
-#include "moe/ring_plan.h"
+#include "base/fast_divisor.h"
+#include "moe/ring_phase.h"
+#include "moe/tuning.h"
 
 namespace wd {
 
@@ -18,6 +20,7 @@ struct BurstPlan {
   int sums;            // where its quarters' sums follow
   int strip_bytes;
   FastDivisor top_k;
+  int units_ahead;  // of gate/up that are on their way: 1 or 2
   int warps;
   int shared_bytes;
 };

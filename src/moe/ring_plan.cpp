@@ -12,11 +12,15 @@ constexpr int kLeastSharedBytes = 200 << 10;  // holds the largest table beside 
 constexpr int kMemberBytes = 10 << 10;        // the most that the table's lists of pairs may take
 constexpr int kStageKibibytes = 32;
 constexpr int kBusyStageKibibytes = 48;  // where the teams, and not memory, set the pace
+constexpr int kSplitStageKibibytes = 64;
 constexpr int kBusyPairsPerExpert = 8;
 constexpr int kWindowKibibytes = 64;
+constexpr int kBriefWindowKibibytes = 48;
+constexpr int64_t kBriefStepBytes = 96 << 20;
 constexpr int kLongestLoneStrip = 64 << 10;
 constexpr int kHeadKibibytes = 16;
 constexpr int kFourBitStripCost = 3;         // wider codes wait for memory, whatever the pairs
+constexpr int kFewestClaims = 3;             // for each block
 constexpr int kMostWeighedStrips = 1 << 14;  // keeps the sum of the costs in 31 bits
 constexpr int kCrowdedExpertsPerSlot = 8;
 constexpr int64_t kLargeTokenBytes = int64_t{128} << 20;
@@ -31,11 +35,15 @@ bool is_readable(const Matrix& matrix, const FormatInfo& format) {
          matrix.weights.expert_stride < int64_t{1} << 40 && (span == 0 || matrix.column_offset % span == 0);
 }
 
+int64_t expert_bytes(const Experts& experts, const FormatInfo& format) {
+  return int64_t{3} * experts.hidden * experts.intermediate * format.bits / 8;
+}
+
 // The ring kernel takes fewer instructions for 4 bits, and for an expert with many pairs. Its start costs a few more
 // microseconds, which only a large layer can spare.
 bool suits_ring(const ExpertsStep& step, const FormatInfo& format) {
   const Experts& experts = step.experts;
-  const int64_t token_bytes = int64_t{3} * step.top_k * experts.hidden * experts.intermediate * format.bits / 8;
+  const int64_t token_bytes = step.top_k * expert_bytes(experts, format);
   return format.bits == 4 || (experts.count <= kCrowdedExpertsPerSlot * step.top_k && token_bytes >= kLargeTokenBytes);
 }
 
@@ -45,16 +53,20 @@ struct Planner {
   const Tuning& tuning;
   const Experts& experts = step.experts;
   const FormatInfo& format = format_info(experts.format);
+  int team_pairs = most_team_pairs(format.bits, format.scale_dtype);
   int group_pairs = choose_group_pairs();
   bool may_be_narrow = group_pairs <= 8;
 
   [[nodiscard]] int choose_group_pairs() const {
-    const int wanted = tuning.ring_group_pairs.value_or(step.tokens);
-    auto pairs =
-        static_cast<int>(std::bit_ceil<uint32_t>(std::min(wanted, most_ring_pairs(format.bits, format.scale_dtype))));
+    // Two teams widen a strip twice. That beats reading it twice only where widening is free.
+    const int wanted =
+        tuning.ring_group_pairs.value_or(std::min(step.tokens, format.bits == 16 ? 2 * team_pairs : team_pairs));
+    auto pairs = static_cast<int>(std::bit_ceil<uint32_t>(std::min(wanted, 2 * team_pairs)));
     while (pairs > 8 && 2 * pairs * most_groups(step, pairs) > kMemberBytes) pairs /= 2;
     return pairs;
   }
+
+  [[nodiscard]] int most_strips(int size_class) const { return 1 << size_class > team_pairs ? kTeams / 2 : kTeams; }
 
   // Strips of one tile are for steps that would otherwise leave teams idle.
   void share_out(RingPhase& phase, std::optional<int> tiles) const {
@@ -62,6 +74,14 @@ struct Planner {
     const int rows = phase.halves[0].rows;
     const bool scarce = most_groups(step, group_pairs) * ceil_div(rows, tile_rows) < 5 * gpu.multiprocessors;
     phase.cut_into_strips(may_be_narrow ? tiles.value_or(scarce ? 1 : 2) : 2);
+  }
+
+  // Small claims end closer together, but each costs a trip to L2.
+  [[nodiscard]] int choose_claim(const RingPhase& down) const {
+    const int64_t strip_bytes = int64_t{down.strip_rows} * experts.intermediate * format.bits / 8;
+    const int strips = strip_bytes >= 32 << 10 ? 2 : (strip_bytes > 8 << 10 ? 4 : 8);
+    const int groups = std::min(step.pairs(), experts.count) / kRounds;
+    return groups * down.strips >= kFewestClaims * strips * gpu.multiprocessors ? strips : 0;
   }
 
   // Memory prefers long runs of a row, so a stage has only as many strips as it takes to outweigh its inputs, and to
@@ -77,12 +97,14 @@ struct Planner {
       const int for_target = ceil_div(target * 3 / 4, strip_bytes * phase.units);
       const int for_teams = ceil_div(strip_bytes * phase.units, kLongestLoneStrip);
       const auto wanted = static_cast<int>(std::bit_ceil<uint32_t>(std::max({for_inputs, for_target, for_teams})));
-      phase.most_strips[size] = static_cast<uint8_t>(std::min(kTeams, wanted));
+      phase.most_strips[size] = static_cast<uint8_t>(std::min(most_strips(size), wanted));
     }
     for (int strips = 1; strips <= kTeams; ++strips) {
       for (int size = 0; 1 << size <= group_pairs; ++size) {
         const int unit = strips * phase.box_rows() * unit_bytes(format.bits) + (unit_columns(format.bits) << size);
-        const int stages = ceil_div(phase.units, std::max(1, (target + unit / 4) / unit));
+        const bool split = 1 << size > team_pairs;
+        const int aim = split ? tuning.ring_stage.value_or(kSplitStageKibibytes) << 10 : target;
+        const int stages = ceil_div(phase.units, std::max(1, (aim + unit / 4) / unit));
         phase.stage_units[strips - 1][size] = static_cast<uint8_t>(ceil_div(phase.units, stages));
       }
     }
@@ -93,9 +115,12 @@ struct Planner {
     plan.launch = tuning.ring_launches.value_or(1) == 1 ? RingLaunch::kWhole : RingLaunch::kGateUp;
     plan.rounds = tuning.ring_rounds.value_or(kRounds);
     plan.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
+    plan.team_pairs = team_pairs;
     plan.top_k = FastDivisor::of(step.top_k);
+    plan.x_octets = FastDivisor::of(experts.hidden / 8);
+    const int wanted = format.bits == 4 ? ceil_div(step.tokens * plan.x_octets.divisor, 32 * kReorderingWarps) : 1;
+    plan.preparing_blocks = std::min({wanted, gpu.multiprocessors, kMostPreparingBlocks});
     plan.blocks = FastDivisor::of(gpu.multiprocessors);
-    plan.window_bytes = tuning.ring_window.value_or(kWindowKibibytes) << 10;
 
     RingPhase& gate_up = plan.phases[kGateUpPhase] = describe_phase(experts, kGateUpPhase);
     share_out(gate_up, tuning.ring_up_tiles);
@@ -105,6 +130,13 @@ struct Planner {
     if (group_pairs > 8 && std::max(gate_up.strips, down.strips) <= kMostWeighedStrips) {
       plan.strip_cost = tuning.ring_strip_cost.value_or(format.bits == 4 ? kFourBitStripCost : 0);
     }
+    if (plan.launch == RingLaunch::kWhole && plan.rounds == kRounds && step.counter != nullptr) {
+      plan.claim_strips = tuning.ring_claim.value_or(choose_claim(down));
+    }
+    // Teams catch up slowly in 4 bits, so a short step gains if its first stages come sooner.
+    const int64_t most_bytes = std::min(step.pairs(), experts.count) * expert_bytes(experts, format);
+    const bool brief = format.bits == 4 && most_bytes <= kBriefStepBytes && !gate_up.shares_sectors;
+    plan.window_bytes = tuning.ring_window.value_or(brief ? kBriefWindowKibibytes : kWindowKibibytes) << 10;
 
     const int room = gpu.shared_bytes_per_block - kTableOffset - lay_out_shared(step, group_pairs, 0, 0).rings;
     plan.ring_bytes = std::min(room >> 10, tuning.ring_size.value_or(room >> 10)) << 10;
@@ -119,8 +151,8 @@ struct Planner {
   // Narrows any stage that would take over half of the room, and returns the bytes of the largest.
   int fit_stages(RingPhase& phase, int room) const {
     int largest = 0;
-    for (int strips = 1; strips <= kTeams; ++strips) {
-      for (int size = 0; 1 << size <= group_pairs; ++size) {
+    for (int size = 0; 1 << size <= group_pairs; ++size) {
+      for (int strips = 1; strips <= most_strips(size); ++strips) {
         uint8_t& units = phase.stage_units[strips - 1][size];
         const auto bytes = [&] { return phase.lay_out(format.bits, strips, units, 1 << size, true).bytes; };
         while (units > 1 && 2 * bytes() > room) --units;
@@ -133,25 +165,6 @@ struct Planner {
 
 }  // namespace
 
-RingPhase describe_phase(const Experts& experts, RingPhaseIndex index) {
-  const FormatInfo& format = format_info(experts.format);
-  RingPhase phase{};
-  phase.gated = index == kGateUpPhase && experts.activation.gated();
-  const Matrix& high = phase.halves[1] = index == kGateUpPhase ? experts.up : experts.down;
-  const Matrix& low = phase.halves[0] = phase.gated ? experts.gate : high;
-  phase.has_extras = !is_plain(low) || !is_plain(high) || experts.weight_on_input;
-  phase.shares_sectors = low.weights.row_stride % 64 != 0;
-  phase.steps = low.columns / kRingStepColumns;
-  phase.units = ceil_div(low.columns, unit_columns(format.bits));
-  phase.scale_bytes = format.span == 0 ? 0 : dtype_bytes(low.scale_dtype);
-  phase.zero_point_bytes = format.zero_points ? 4 : 0;
-  phase.exception_bytes = format.exceptions ? 16 : 0;
-  const bool has_second = format.zero_points || format.exceptions;
-  const int notes = phase.has_extras ? kRowNotes : (format.span == 0 ? 0 : 1) + (has_second ? 1 : 0);
-  phase.note_table_bytes = notes * kNoteTableBytes;
-  return phase;
-}
-
 std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Experts& experts = step.experts;
   const FormatInfo& format = format_info(experts.format);
@@ -159,7 +172,8 @@ std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, 
                         (!experts.activation.gated() || is_readable(experts.gate, format));
   const bool fits = gpu.shared_bytes_per_block >= kLeastSharedBytes && experts.hidden <= kWidestRingLayer &&
                     gpu.multiprocessors <= kMostRingBlocks;
-  if (!readable || !fits || tuning.ring.value_or(suits_ring(step, format) ? 1 : 0) == 0) return std::nullopt;
+  const bool suits = suits_ring(step, format) || (tuning.ring_from && step.tokens >= *tuning.ring_from);
+  if (!readable || !fits || tuning.ring.value_or(suits ? 1 : 0) == 0) return std::nullopt;
   return Planner{step, gpu, tuning}.plan();
 }
 

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kSpreadSlots = 768;
 constexpr int kFewTokensSpreadSlots = 1536;  // where a block has fewer items than warps, and spreads them all
+constexpr int kBusyWarps = 6;                // of a block, that keep memory at work
 constexpr int kHeadKibibytes = 20;
 constexpr int kDirectPrefetchBytes = 32 << 10;  // for each block
 constexpr int kDownSlots = 768;
@@ -98,7 +99,11 @@ struct Planner {
     const int wanted_slots = tuning.up_spread.value_or(step.tokens <= 4 ? kFewTokensSpreadSlots : kSpreadSlots);
     const int spare_slots = std::min(fit_warps(stream, 0, group_pairs), wanted_slots);
     const int item_slots = stream.stages * group_pairs;
-    plan.spread_items = std::min({spare_slots / item_slots, ceil_div(most_items, stream.blocks), stream.warps});
+    const int block_items = ceil_div(most_items, stream.blocks);
+    plan.spread_items = std::min({spare_slots / item_slots, block_items, stream.warps});
+    // Where every item can have a warp, those left whole would end long after the others.
+    const bool lopsided = plan.spread_items < block_items && block_items <= stream.warps && block_items >= kBusyWarps;
+    if (lopsided && !tuning.up_spread) plan.spread_items = 0;
     stream.shared = lay_out(stream.warps, stream.warps * group_pairs + plan.spread_items * item_slots);
     add_prefetch(plan);
     plan.head = plan_head(step, gated ? experts.gate : experts.up, stream.blocks, tuning.head.value_or(kHeadKibibytes));

@@ -6,6 +6,8 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "moe/block.h"
+#include "moe/ring_plan.h"
 #include "moe/tile_plan.h"
 
 namespace wd {
@@ -24,16 +26,18 @@ constexpr std::array kKnobs{
     Knob{"prefetch", &Tuning::prefetch, 0, 64},
     Knob{"head", &Tuning::head, 0, 64},
     Knob{"ring", &Tuning::ring, 0, 1, true},
+    Knob{"ring_from", &Tuning::ring_from, 1, kMaxChunkTokens, true},
     Knob{"ring_launches", &Tuning::ring_launches, 1, 2},
     Knob{"ring_rounds", &Tuning::ring_rounds, 1, 2},
     Knob{"ring_stage", &Tuning::ring_stage, 1, 64},
     Knob{"ring_window", &Tuning::ring_window, 1, 256},
     Knob{"ring_size", &Tuning::ring_size, 1, 256},
-    Knob{"ring_group_pairs", &Tuning::ring_group_pairs, 1, kMaxGroupPairs},
+    Knob{"ring_group_pairs", &Tuning::ring_group_pairs, 1, kMostRingGroupPairs},
     Knob{"ring_up_tiles", &Tuning::ring_up_tiles, 1, 2},
     Knob{"ring_inputs", &Tuning::ring_inputs, 1, 200},
     Knob{"ring_down_tiles", &Tuning::ring_down_tiles, 1, 2},
     Knob{"ring_strip_cost", &Tuning::ring_strip_cost, 0, 16},
+    Knob{"ring_claim", &Tuning::ring_claim, 0, 16},
     Knob{"burst", &Tuning::burst, 0, 1},
 };
 

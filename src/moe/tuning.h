@@ -21,6 +21,7 @@ struct Tuning {
   std::optional<int> direct_down;
 
   std::optional<int> ring;
+  std::optional<int> ring_from;
   std::optional<int> ring_launches;
   std::optional<int> ring_rounds;
   std::optional<int> ring_stage;
@@ -31,6 +32,7 @@ struct Tuning {
   std::optional<int> ring_inputs;
   std::optional<int> ring_down_tiles;
   std::optional<int> ring_strip_cost;
+  std::optional<int> ring_claim;
   std::optional<int> burst;
 };
 

@@ -82,6 +82,8 @@ struct ExpertsStep {
   Rows routing_weights;  // null: every weight is 1
   Rows neurons;          // scratch for the activations, BF16 [pairs, I], with rows aligned to 16 bytes
   Rows pair_outputs;     // scratch for the ring kernel, F32 [pairs, H], aligned likewise
+  Rows spare_x;          // the same, for BF16 [T,H]; it may be x or y itself
+  uint32_t* counter;     // the same, and optional
   Rows addend;           // optional F32 [T,H], added to y
   Rows y;
 

@@ -1,5 +1,6 @@
 // Layers that the ring kernel can read: widths in whole steps of 32 columns. On other cards these run the tile kernels.
 #include <array>
+#include <numeric>
 
 #include "moe/tuning.h"
 #include "support/fixture.h"
@@ -65,6 +66,32 @@ TEST_P(Ring, NeitherTheBatchNorALaunchParameterChangesABit) {
       Runner(tuned, layer).run(got);
       expect_pass(compare_bits(got, want, chosen), text(describe(layer, got), ", ", tuning));
     }
+  }
+}
+
+// In 4 bits both reorder x, which has been converted into the workspace.
+TEST_P(Ring, ASharedExpertAndTheRoutedOnesReadTheSameConvertedInput) {
+  Layer layer(ExpertsSpec{.format = format(), .experts = 5});
+  layer.add_shared(random_experts({.format = format(), .experts = 1, .seed = 2}));
+  for (const int count : {3, 70}) check(layer, {.count = count, .x_dtype = WD_F32});
+}
+
+// Enough strips for the planner to leave some to be claimed, and popular experts that two teams share.
+TEST_P(Ring, ClaimsChangeNoBit) {
+  const Layer layer(ExpertsSpec{.format = format(), .experts = 25, .hidden = 8224, .intermediate = 32});
+  const Tokens want = random_tokens(layer, {.count = 64, .top_k = 3, .y_dtype = WD_F32});
+  for (int token = 0; token < 64; ++token)
+    want.set_ids(token, {token % 25, token < 41 ? 7 : token % 2, 24 - token % 3});
+  check(Runner(variant(), layer), want);
+  std::vector<int> all(64);
+  std::iota(all.begin(), all.end(), 0);
+  for (const char* tuning :
+       {"ring=1,ring_claim=0", "ring=1,ring_claim=1,ring_group_pairs=64", "ring=1,ring_claim=13"}) {
+    Variant tuned = variant();
+    tuned.tuning = tuning;
+    const Tokens got = pick(want, all);
+    Runner(tuned, layer).run(got);
+    expect_pass(compare_bits(got, want), tuning);
   }
 }
 

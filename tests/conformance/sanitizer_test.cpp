@@ -29,7 +29,27 @@ TEST_P(Sanitizer, UngatedSliceWithNarrowRows) {
 TEST_P(Sanitizer, WholeSteps) {
   const Layer layer(
       ExpertsSpec{.format = format(), .experts = 3, .hidden = 672, .intermediate = 96, .bias_dtype = WD_BF16});
-  for (const int count : {1, 20}) check(layer, {.count = count, .top_k = 2}, Fence::kExact);
+  for (const int count : {1, 20, 56}) check(layer, {.count = count, .top_k = 2}, Fence::kExact);
+}
+
+// The ring and burst kernels fetch scales and biases in vectors of 16 bytes. Every expert is chosen.
+TEST_P(Sanitizer, NotesThatEndInsideAVector) {
+  for (const wd_dtype scale_dtype : {WD_BF16, WD_E8M0}) {
+    const Layer layer(ExpertsSpec{.format = format(),
+                                  .experts = 3,
+                                  .hidden = 160,
+                                  .intermediate = 32,
+                                  .scale_dtype = scale_dtype,
+                                  .global_scales = true,
+                                  .bias_dtype = WD_BF16,
+                                  .layout = Layout::kInterleaved,
+                                  .offset = 16});
+    for (const int count : {1, 3}) {
+      const Tokens tokens = random_tokens(layer, {.count = count, .top_k = 3});
+      tokens.set_ids(0, {0, 1, 2});
+      check(Runner(variant(), layer, Fence::kExact), tokens);
+    }
+  }
 }
 
 TEST_P(SanitizerOnce, BlockInEachDtypeAndAlignment) {

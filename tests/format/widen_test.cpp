@@ -36,6 +36,16 @@ void expect_widening(uint32_t operand, int octets, const Expected& expected) {
   }
 }
 
+TEST(Widen, AColumnsPlaceIsWhereTheOrderPutsIt) {
+  const Bf16Pairs ordered = in_widened_order<E2m1Element>({{0x00010000, 0x00030002, 0x00050004, 0x00070006}});
+  for (uint32_t column = 0; column < 24; ++column) {
+    const uint32_t place = widened_place(4, column);
+    EXPECT_EQ(place / 8, column / 8);
+    EXPECT_EQ(ordered.pair[place % 8 / 2] >> place % 2 * 16 & 0xffffU, column % 8);
+    EXPECT_EQ(widened_place(8, column), column);
+  }
+}
+
 TEST(Widen, E4m3IsExactExceptForNan) {
   expect_widening<E4m3Element>(Widen<E4m3Element>::kOperand, 2000, [](uint32_t code) {
     if ((code & 0x7fU) == 0x7fU) return code == 0x7fU ? 480.0F : -480.0F;

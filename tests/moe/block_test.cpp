@@ -17,14 +17,16 @@ namespace {
 class Recorder final : public Backend {
  public:
   std::string steps;
+  ExpertsStep last_experts{};
 
-  Recorder(const Layer& layer, const TokensSpec& spec, bool returns_routing = true) {
+  Recorder(const Layer& layer, const TokensSpec& spec, bool returns_routing = true, size_t missing_bytes = 0) {
     const LayerView view(layer, in_place);
     const Block block = checked_block(&view.block);
     const Tokens tokens = random_tokens(layer, spec);
     wd_batch batch = tokens.view(in_place);
     if (!returns_routing) batch.ids = batch.routing_weights = nullptr;
-    workspace_.resize(workspace_bytes(block, spec.count, spec.top_k));
+    workspace_.resize(workspace_bytes(block, spec.count, spec.top_k) - missing_bytes);
+    check_workspace_bytes(block, checked_batch(&batch, block), workspace_.size());
     run_block(*this, block, checked_batch(&batch, block), workspace_.data(), workspace_.size());
   }
 
@@ -47,6 +49,7 @@ class Recorder final : public Backend {
   }
   void experts(const ExpertsStep& step) override {
     steps += text("experts:", step.tokens, "x", step.top_k, " ");
+    last_experts = step;
     EXPECT_EQ(reinterpret_cast<uintptr_t>(step.x.data) % 16, 0);
     writes(step.neurons, step.pairs(), step.experts.intermediate);
     writes(step.y, step.tokens, step.experts.hidden);
@@ -95,6 +98,16 @@ TEST(BlockSteps, ScratchTensorsAreAlignedAndApart) {
     EXPECT_EQ(recorder.steps, text("linear select linear convert experts:", count, "x1 experts:", count, "x3 "));
     EXPECT_EQ(recorder.most_writes_to_a_byte(), 1);
   }
+}
+
+// Programs that fixed that size keep their kernels, and so their bits.
+TEST(BlockSteps, AWorkspaceWithNoRoomForTheCounterKeepsThePairOutputs) {
+  const Layer layer(allocate_experts({}));
+  EXPECT_NE(Recorder(layer, {}).last_experts.counter, nullptr);
+  const Recorder earlier(layer, {}, true, 256);
+  EXPECT_EQ(earlier.last_experts.counter, nullptr);
+  EXPECT_NE(earlier.last_experts.pair_outputs.data, nullptr);
+  EXPECT_EQ(Recorder(layer, {}, true, 512).last_experts.pair_outputs.data, nullptr);
 }
 
 TEST(BlockSteps, TheRoutersSlicesCoverItsColumnsAndFitTheScratch) {

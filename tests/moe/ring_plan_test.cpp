@@ -26,6 +26,7 @@ void expect_every_stage_fits(const RingPlan& plan, const RingPhase& phase, int b
     for (int strips = 1; strips <= phase.most_strips[size]; ++strips) {
       const int units = phase.stage_units[strips - 1][size];
       ASSERT_GE(units, 1);
+      ASSERT_LE(strips * ceil_div(1 << size, plan.team_pairs), kTeams);
       ASSERT_LE(phase.lay_out(bits, strips, units, 1 << size, true).bytes, plan.ring_bytes);
     }
   }
@@ -75,6 +76,34 @@ TEST(RingPlan, TheChoiceOfFamilyDoesNotDependOnTheTokens) {
     while (--step.tokens > 0) ASSERT_EQ(plan_ring(step, kH100, {}).has_value(), ring);
   }
   EXPECT_GT(std::min(chosen[0], chosen[1]), 50);
+}
+
+TEST(RingPlan, ACallerMayTakeTheRingFromSomeTokensOn) {
+  std::mt19937 random(6);
+  int changed = 0;
+  for (int i = 0; i < 50; ++i) {
+    ExpertsStep step = random_step(random, kRingStepColumns);
+    step.tokens = 7;
+    const bool ring = plan_ring(step, kH100, {}).has_value();
+    changed += ring ? 0 : 1;
+    EXPECT_EQ(plan_ring(step, kH100, parse_tuning("ring_from=8")).has_value(), ring);
+    EXPECT_TRUE(plan_ring(step, kH100, parse_tuning("ring_from=7")));
+    EXPECT_FALSE(plan_ring(step, kH100, parse_tuning("ring_from=7,ring=0")));
+  }
+  EXPECT_GT(changed, 10);
+}
+
+TEST(RingPlan, ANoteThatEndsInsideAVectorIsFound) {
+  alignas(16) const std::array<uint8_t, 64> scales{};
+  std::mt19937 random(5);
+  Experts experts = random_step(random, kRingStepColumns).experts;
+  experts.down.global_scales = {scales.data(), 4, 0};
+  for (const auto& [count, first_expert] : {std::pair{3, 0}, {8, 8}, {9, 8}, {11, 8}}) {
+    experts.count = count;
+    const RingPhase phase = describe_phase(experts, kDownPhase);
+    EXPECT_EQ(phase.first_expert_in_part_vector, first_expert);
+    EXPECT_EQ(phase.part_vectors[0][kGlobalScaleNote], count == 8 ? nullptr : &scales.at(4 * first_expert));
+  }
 }
 
 TEST(BurstPlan, WhatIsPlannedFitsAndCoversTheLayer) {

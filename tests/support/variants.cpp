@@ -37,7 +37,8 @@ constexpr Variant kVariants[] = {
     {.name = "gpu_cramped",
      .device = WD_DEVICE_CUDA,
      .kernel = WD_KERNEL_TILE,
-     .tuning = "ring=1,ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,burst=0"},
+     .tuning =
+         "ring=1,ring_stage=1,ring_size=1,ring_inputs=200,ring_up_tiles=2,ring_down_tiles=2,ring_claim=3,burst=0"},
 };
 
 }  // namespace
