@@ -16,7 +16,7 @@ bench-report: bench-measure bench-peers bench-render ## Measure on the GPU, and 
 bench-measure: all
 	mkdir -p $(RESULTS)
 	$(call save_bench,formats,qwen3-30b --format all --routing both)
-	$(call save_bench,models,$(TARGET_MODELS) --format bf16$(COMMA)fp8 --routing both)
+	$(call save_bench,models,$(TARGET_MODELS) --format bf16$(COMMA)fp8$(COMMA)mxfp4 --routing both)
 	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
 	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
 	$(call save_bench,routers,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --route)

@@ -15,6 +15,7 @@ from .problem import Layers, Matrices, Scope, Workload
 from .timing import Call, Entry
 
 _PACKED = "bf16-packed"
+_RING_FROM = 8
 
 Planes = dict[str, Tensor]  # of one projection, by their names in the C ABI
 Weights = list[tuple[Planes, Planes]]  # gate/up and down, for each copy of the layer
@@ -74,7 +75,7 @@ def _experts(layers: Layers, format: str, gate_up: Planes, down: Planes) -> abi.
     )
 
 
-def _call(workload: Workload, format: str, weights: Weights, overlap_launch: bool = False) -> Call:
+def _call(workload: Workload, format: str, weights: Weights, **settings: Any) -> Call:
     layers, top_k = workload.layers, workload.layers.shape.top_k
     blocks = [abi.Block(experts=ctypes.pointer(_experts(layers, format, *copy))) for copy in weights]
     tensors = {"x": workload.x, "ids": workload.ids, "routing_weights": workload.weights}
@@ -90,7 +91,7 @@ def _call(workload: Workload, format: str, weights: Weights, overlap_launch: boo
     outputs = tensors["y"] = [torch.empty_like(x) for x in workload.x]
 
     def call(index: int) -> Tensor:
-        context = abi.Context(workspace=workspace.data_ptr(), workspace_bytes=size, overlap_launch=overlap_launch)
+        context = abi.Context(workspace=workspace.data_ptr(), workspace_bytes=size, **settings)
         if workspace.is_cuda:
             context.device, context.stream = abi.Device.CUDA, torch.cuda.current_stream().cuda_stream
         pointers = {name: each[index].data_ptr() for name, each in tensors.items()}
@@ -107,6 +108,10 @@ def entries(workload: Workload) -> Iterator[Entry]:
     yield Entry("warpdecode", _call(workload, layers.format, stored))
     # Not the one to compare with: most peers' first kernels start only when the kernel before them has ended.
     yield Entry("warpdecode-overlap", _call(workload, layers.format, stored, overlap_launch=True))
+    # 4 bits take the ring at any size.
+    if layers.device.type == "cuda" and layers.format != "mxfp4" and workload.tokens >= _RING_FROM:
+        tuning = f"ring_from={_RING_FROM}".encode()
+        yield Entry("warpdecode-ring", _call(workload, layers.format, stored, tuning=tuning))
     if layers.format == "bf16":
         packed = _packed(layers)
         expert_bytes = sum(tensor.nbytes for planes in packed[0] for tensor in planes.values()) / layers.shape.experts

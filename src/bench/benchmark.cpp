@@ -1,7 +1,9 @@
 #include "bench/benchmark.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
+#include <thread>
 
 #include "bench/router_workload.h"
 #include "bench/succeed.h"
@@ -29,7 +31,10 @@ class Timer {
   Timer(const Pool& pool, const Settings& settings)
       : pool_(&pool),
         settings_(&settings),
-        repeats_{round_up(settings.repeats.calls, pool.layers()), settings.repeats.replays} {}
+        repeats_{round_up(settings.repeats.calls, pool.layers()), settings.repeats.replays} {
+    // For some milliseconds after a large pool gives way to the next, a GPU's memory is about 15% slower.
+    if (settings.device == WD_DEVICE_CUDA) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  }
 
   [[nodiscard]] int calls() const { return repeats_.calls; }
 
