@@ -53,6 +53,7 @@ struct Planner {
   const Tuning& tuning;
   const Experts& experts = step.experts;
   const FormatInfo& format = format_info(experts.format);
+  int most_experts = std::min(step.pairs(), experts.count);
   int team_pairs = most_team_pairs(format.bits, format.scale_dtype);
   int group_pairs = choose_group_pairs();
   bool may_be_narrow = group_pairs <= 8;
@@ -66,7 +67,8 @@ struct Planner {
     return pairs;
   }
 
-  [[nodiscard]] int most_strips(int size_class) const { return 1 << size_class > team_pairs ? kTeams / 2 : kTeams; }
+  [[nodiscard]] bool is_split(int size_class) const { return 1 << size_class > team_pairs; }
+  [[nodiscard]] int most_strips(int size_class) const { return is_split(size_class) ? kTeams / 2 : kTeams; }
 
   // Strips of one tile are for steps that would otherwise leave teams idle.
   void share_out(RingPhase& phase, std::optional<int> tiles) const {
@@ -80,7 +82,7 @@ struct Planner {
   [[nodiscard]] int choose_claim(const RingPhase& down) const {
     const int64_t strip_bytes = int64_t{down.strip_rows} * experts.intermediate * format.bits / 8;
     const int strips = strip_bytes >= 32 << 10 ? 2 : (strip_bytes > 8 << 10 ? 4 : 8);
-    const int groups = std::min(step.pairs(), experts.count) / kRounds;
+    const int groups = most_experts / kRounds;
     return groups * down.strips >= kFewestClaims * strips * gpu.multiprocessors ? strips : 0;
   }
 
@@ -89,6 +91,7 @@ struct Planner {
   void size_stages(RingPhase& phase) const {
     const bool busy = format.bits == 4 && step.pairs() >= kBusyPairsPerExpert * experts.count;
     const int target = tuning.ring_stage.value_or(busy ? kBusyStageKibibytes : kStageKibibytes) << 10;
+    const int split_target = tuning.ring_stage.value_or(kSplitStageKibibytes) << 10;
     const int input_percent = tuning.ring_inputs.value_or(format.bits == 4 ? kFourBitInputPercent : kInputPercent);
     const int strip_bytes = phase.box_rows() * unit_bytes(format.bits);
     for (int size = 0; 1 << size <= group_pairs; ++size) {
@@ -102,8 +105,7 @@ struct Planner {
     for (int strips = 1; strips <= kTeams; ++strips) {
       for (int size = 0; 1 << size <= group_pairs; ++size) {
         const int unit = strips * phase.box_rows() * unit_bytes(format.bits) + (unit_columns(format.bits) << size);
-        const bool split = 1 << size > team_pairs;
-        const int aim = split ? tuning.ring_stage.value_or(kSplitStageKibibytes) << 10 : target;
+        const int aim = is_split(size) ? split_target : target;
         const int stages = ceil_div(phase.units, std::max(1, (aim + unit / 4) / unit));
         phase.stage_units[strips - 1][size] = static_cast<uint8_t>(ceil_div(phase.units, stages));
       }
@@ -134,7 +136,7 @@ struct Planner {
       plan.claim_strips = tuning.ring_claim.value_or(choose_claim(down));
     }
     // Teams catch up slowly in 4 bits, so a short step gains if its first stages come sooner.
-    const int64_t most_bytes = std::min(step.pairs(), experts.count) * expert_bytes(experts, format);
+    const int64_t most_bytes = most_experts * expert_bytes(experts, format);
     const bool brief = format.bits == 4 && most_bytes <= kBriefStepBytes && !gate_up.shares_sectors;
     plan.window_bytes = tuning.ring_window.value_or(brief ? kBriefWindowKibibytes : kWindowKibibytes) << 10;
 

@@ -1,6 +1,5 @@
 // Layers that the ring kernel can read: widths in whole steps of 32 columns. On other cards these run the tile kernels.
 #include <array>
-#include <numeric>
 
 #include "moe/tuning.h"
 #include "support/fixture.h"
@@ -83,13 +82,11 @@ TEST_P(Ring, ClaimsChangeNoBit) {
   for (int token = 0; token < 64; ++token)
     want.set_ids(token, {token % 25, token < 41 ? 7 : token % 2, 24 - token % 3});
   check(Runner(variant(), layer), want);
-  std::vector<int> all(64);
-  std::iota(all.begin(), all.end(), 0);
   for (const char* tuning :
        {"ring=1,ring_claim=0", "ring=1,ring_claim=1,ring_group_pairs=64", "ring=1,ring_claim=13"}) {
     Variant tuned = variant();
     tuned.tuning = tuning;
-    const Tokens got = pick(want, all);
+    const Tokens got = clone(want);
     Runner(tuned, layer).run(got);
     expect_pass(compare_bits(got, want), tuning);
   }
