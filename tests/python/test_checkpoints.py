@@ -6,7 +6,7 @@ import torch
 import transformers
 from layers import assert_close
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same_logits, generated_logits, tiny_model
+from tiny_models import FirstOfEquals, assert_same_logits, generated_logits, tiny_model
 
 import warpdecode as wd
 
@@ -116,7 +116,9 @@ def test_a_packed_checkpoint_generates_with_its_experts_packed(device, family, f
     assert model.generation_config.repetition_penalty == 1.25
     for name, tensor in model.named_parameters():
         assert torch.equal(tensor, stock.get_parameter(name)), name
-    assert_same_logits(generated_logits(model), generated_logits(stock))
+    with FirstOfEquals():
+        expected = generated_logits(stock)
+    assert_same_logits(generated_logits(model), expected)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granite", "deepseek-v3", "nemotron-h", "llama4", "gemma4"])

@@ -112,6 +112,20 @@ def tiny_model(family, device="cpu", dtype=torch.bfloat16, **overrides):
     return model.to(device)
 
 
+class FirstOfEquals(torch.overrides.TorchFunctionMode):
+    """BF16 logits can tie exactly. The library then takes the lowest id, and torch on the CPU takes any."""
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        scores = args[0]
+        assert result.indices.shape[:-1] == scores.shape[:-1]
+        ordered = scores.sort(dim=-1, descending=True, stable=True)
+        return type(result)([part[..., : result.indices.shape[-1]].contiguous() for part in ordered])
+
+
 def generated_logits(model, **options):
     """The logits of each step, with the tokens fixed so that one near-tie does not change all that follows."""
     tokens = torch.randint(3, 96, (4, 5 + NEW_TOKENS), generator=torch.Generator().manual_seed(1))
