@@ -48,6 +48,8 @@ Action declare(Arguments& arguments) {
   arguments.add("--kernel", options.kernels, "A list of auto, scalar, tile");
   arguments.add("--tuning", options.tunings, "Launch parameters, \"name=value,...\"; repeat it for a row of each");
   arguments.add("--overlap-launch", options.overlap_launch, "Use programmatic dependent launch, for the floor too");
+  arguments.add("--batch-invariant", options.batch_invariant,
+                "off, on or both: keeps a token's bits the same in any batch");
   arguments.add("--threads", options.threads, "CPU threads (default: every core)");
   arguments.add("--replays", options.replays, "Times to take the median of (default: 7 on a GPU, 3 on the CPU)");
   arguments.add("--seed", options.seed, "Of the weights, tokens and routing");

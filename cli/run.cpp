@@ -63,6 +63,7 @@ wd_context context_for(const Options& options) {
   context.device = on_gpu ? WD_DEVICE_CUDA : WD_DEVICE_CPU;
   if (options.kernel != "auto") context.kernel = options.kernel == "scalar" ? WD_KERNEL_SCALAR : WD_KERNEL_TILE;
   context.threads = options.threads;
+  context.batch_invariant = 1;
   return context;
 }
 

@@ -11,15 +11,16 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# The compute_80 PTX is the portable path: it serves every card without machine code of its own.
+# The compute_80 PTX is the portable path: it serves every card without machine code of its own. Hopper's code is
+# sm_90a, which can move registers between warps.
 function(wd_default_architectures result)
-  set(architectures 80-virtual 90-real)
+  set(architectures 80-virtual 90a-real)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE present ERROR_QUIET)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" present "${present}")
   foreach(capability IN LISTS present)
     string(REPLACE "." "" number ${capability})
-    if(number GREATER_EQUAL 80 AND known MATCHES "sm_${number}\n")
+    if(number GREATER_EQUAL 80 AND NOT number EQUAL 90 AND known MATCHES "sm_${number}\n")
       list(APPEND architectures ${number}-real)
     endif()
   endforeach()

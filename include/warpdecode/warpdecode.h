@@ -198,6 +198,9 @@ typedef struct wd_context {
    * the kernel before it has finished. */
   int32_t overlap_launch;
   const char* tuning; /* optional "name=value,..." overrides of the launch parameters, in place of the tuning table */
+  /* Nonzero: a token's bits depend neither on the other tokens nor on their number. Otherwise CUDA takes the fastest
+   * kernels for the number of tokens. The CPU is always invariant, and so is a call whose `size` ends before this. */
+  int64_t batch_invariant;
 } wd_context;
 
 WD_API const char* wd_version(void);

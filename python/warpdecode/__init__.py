@@ -7,7 +7,7 @@ from ._pack import Packing, measure_packing
 from .abi import BadFileError, Error, InvalidArgumentError, UnsupportedError, format_names
 from .checkpoint import Checkpoint, load_block
 from .modules import Block, Experts, Projection, Router, dequantize, quantize
-from .options import Activation, ExpertsOptions, RoutingRule
+from .options import Activation, ExpertsOptions, RoutingRule, is_batch_invariant, set_batch_invariant
 
 __all__ = [
     "Activation",
@@ -26,10 +26,12 @@ __all__ = [
     "abi",
     "dequantize",
     "format_names",
+    "is_batch_invariant",
     "load_block",
     "measure_packing",
     "ops",
     "quantize",
+    "set_batch_invariant",
 ]
 
 try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import abi
+from .options import is_batch_invariant
 
 
 def call(
@@ -17,6 +18,7 @@ def call(
     context = abi.Context(
         kernel=abi.Kernel[kernel.upper()], workspace=workspace.data_ptr(), workspace_bytes=workspace_bytes
     )
+    context.batch_invariant = is_batch_invariant()
     if on.type == "cpu":
         context.threads = torch.get_num_threads()
         function(context, *arguments)

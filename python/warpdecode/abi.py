@@ -159,6 +159,7 @@ class Context(_Sized):
         threads=c_int32,
         overlap_launch=c_int32,
         tuning=c_char_p,
+        batch_invariant=c_int64,
     )
 
 

@@ -26,7 +26,25 @@ def _max_tokens_from_environment() -> int | None:
     return int(text) if text else None
 
 
+def _batch_invariance_from_environment() -> bool:
+    text = os.environ.get("WARPDECODE_BATCH_INVARIANT") or "0"
+    if text not in ("0", "1"):
+        raise abi.InvalidArgumentError(f"WARPDECODE_BATCH_INVARIANT is {text!r}; it must be 0 or 1")
+    return text == "1"
+
+
 _MAX_TOKENS = _max_tokens_from_environment()
+_batch_invariant = _batch_invariance_from_environment()
+
+
+def set_batch_invariant(on: bool) -> None:
+    """Whether later calls keep a token's bits the same in any batch. A CUDA graph keeps what it was captured with."""
+    global _batch_invariant
+    _batch_invariant = bool(on)
+
+
+def is_batch_invariant() -> bool:
+    return _batch_invariant
 
 
 def max_tokens(packed: bool = False) -> int:

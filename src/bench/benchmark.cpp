@@ -21,6 +21,7 @@ wd_context context_of(const Settings& settings, const Variant& variant) {
   context.kernel = variant.kernel;
   context.threads = settings.threads;
   context.overlap_launch = settings.overlap_launch ? 1 : 0;
+  context.batch_invariant = variant.batch_invariant ? 1 : 0;
   context.tuning = variant.tuning.empty() ? nullptr : variant.tuning.c_str();
   return context;
 }

@@ -26,6 +26,7 @@ struct Layer {
 struct Variant {
   wd_kernel kernel = WD_KERNEL_AUTO;
   std::string tuning;
+  bool batch_invariant = false;
 };
 
 struct Settings {

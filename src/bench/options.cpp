@@ -47,12 +47,18 @@ std::vector<Routing> routings_of(const std::string& list) {
 
 std::vector<Variant> variants_of(const Options& options) {
   const std::vector<std::string> tunings = options.tunings.empty() ? std::vector<std::string>(1) : options.tunings;
+  const std::string& invariant = options.batch_invariant;
+  require(invariant == "off" || invariant == "on" || invariant == "both",
+          "--batch-invariant is '{}'; it takes off, on or both", invariant);
   std::vector<Variant> variants;
   for (const std::string& name : split(options.kernels)) {
     const auto* found = std::ranges::find(kKernelNames, name);
     require(found != kKernelNames.end(), "--kernel has '{}'; it takes auto, scalar or tile", name);
     const auto kernel = static_cast<wd_kernel>(found - kKernelNames.begin());
-    for (const std::string& tuning : tunings) variants.push_back({kernel, tuning});
+    for (const std::string& tuning : tunings) {
+      if (invariant != "on") variants.push_back({kernel, tuning, false});
+      if (invariant != "off") variants.push_back({kernel, tuning, true});
+    }
   }
   return variants;
 }

@@ -24,6 +24,7 @@ struct Options {
   std::string device = "auto";
   std::string kernels = "auto";
   std::vector<std::string> tunings;
+  std::string batch_invariant = "off";
   int threads = 0;
   int replays = 0;
   int seed = 0;

@@ -37,6 +37,7 @@ Json json_of(const Row& row) {
             {"tokens", row.tokens},
             {"kernel", kKernelNames.at(row.variant.kernel)},
             {"tuning", row.variant.tuning}};
+  if (row.variant.batch_invariant) json["batch_invariant"] = true;
   if (row.timing) {
     json["microseconds"] = row.timing->microseconds;
     json["spread"] = row.timing->spread;
@@ -72,8 +73,9 @@ std::string table_heading(const Layer& layer, const Settings& settings) {
 
 std::string table_line(const Row& row) {
   const std::string start = fmt::format("{:<7} {:6}", routing_name(row.routing), row.tokens);
-  const std::string variant =
-      kKernelNames.at(row.variant.kernel) + (row.variant.tuning.empty() ? "" : " " + row.variant.tuning);
+  const std::string variant = kKernelNames.at(row.variant.kernel) +
+                              (row.variant.tuning.empty() ? "" : " " + row.variant.tuning) +
+                              (row.variant.batch_invariant ? " invariant" : "");
   if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
   const Timing& timing = *row.timing;
   const std::string router = timing.router_microseconds ? fmt::format(" {:9.1f}", *timing.router_microseconds) : "";

@@ -5,6 +5,7 @@
 #include "cuda/device.h"
 #include "cuda/launcher.h"
 #include "cuda/router.h"
+#include "moe/family.h"
 #include "moe/tuning_table.h"
 
 namespace wd::cuda {
@@ -21,7 +22,10 @@ std::optional<Tuning> explicit_tuning(const wd_context& context) {
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const wd_context& context)
-      : launcher_(context), kernel_(static_cast<wd_kernel>(context.kernel)), tuning_(explicit_tuning(context)) {}
+      : launcher_(context),
+        kernel_(static_cast<wd_kernel>(context.kernel)),
+        tuning_(explicit_tuning(context)),
+        batch_invariant_(context.batch_invariant != 0) {}
 
   void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
   void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
@@ -43,7 +47,8 @@ class CudaBackend final : public Backend {
     const Tuning tuning = tuning_ ? *tuning_ : tabled_tuning(step, current_card);
     const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
     const bool scalar = kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow);
-    if (!scalar && step.pair_outputs.data != nullptr && has_ring_kernel(launcher_)) {
+    if (!scalar && step.pair_outputs.data != nullptr && prefers_ring(step, tuning, batch_invariant_) &&
+        has_ring_kernel(launcher_)) {
       if (const std::optional<RingPlan> plan = plan_ring(step, launcher_.gpu(), tuning)) {
         if (const std::optional<BurstPlans> burst = plan_burst(step, launcher_.gpu(), tuning)) {
           launch_burst(launcher_, step, *burst);
@@ -72,6 +77,7 @@ class CudaBackend final : public Backend {
   Launcher launcher_;
   wd_kernel kernel_;
   std::optional<Tuning> tuning_;
+  bool batch_invariant_;
 };
 
 void check_pointers(const Matrix& matrix, const char* name) {

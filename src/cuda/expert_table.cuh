@@ -6,6 +6,7 @@
 
 #include "cuda/head.cuh"
 #include "cuda/ptx.cuh"
+#include "moe/block.h"
 #include "moe/tile_plan.h"
 
 namespace wd::cuda {
@@ -15,8 +16,10 @@ struct Group {
   static constexpr uint32_t kSpareBit = 1U << 17;
   uint32_t bits;
 
-  static __device__ Group of(int index, int expert, int size) { return {uint32_t(index << 18 | expert << 7 | size)}; }
-  __device__ int index() const { return bits >> 18; }
+  static __device__ Group of(int first_member, int expert, int size) {
+    return {uint32_t(first_member << 18 | expert << 7 | size)};
+  }
+  __device__ int first_member() const { return bits >> 18; }  // its place in the table's list of pairs
   __device__ int expert() const { return bits >> 7 & 1023; }
   __device__ int size() const { return bits & 127; }
 };
@@ -68,9 +71,7 @@ class ExpertTableOf {
   __device__ int groups() const { return *at<int>(SharedLayout::kGroupCount); }
   __device__ SmallDivisor by_groups() const { return *at<SmallDivisor>(SharedLayout::kGroupDivisor); }
   __device__ Group group(int index) const { return at<Group>(SharedLayout::kGroups)[index]; }
-  __device__ uint16_t& member(int group, int index) const {
-    return at<uint16_t>(plan_.shared.members)[(group << plan_.group_log2) + index];
-  }
+  __device__ int member(Group group, int index) const { return members()[group.first_member() + index]; }
   __device__ int16_t* pair_experts() const { return at<int16_t>(plan_.shared.pair_experts); }
 
   // Positions in the block's queue of work. Each warp starts with its own index.
@@ -81,17 +82,23 @@ class ExpertTableOf {
   }
 
  private:
+  // A tally counts groups in its low bits and pairs above them, so that one running sum places both.
+  static constexpr int kTallyBits = 11;
+  static constexpr int kGroupsMask = (1 << kTallyBits) - 1;
+  static_assert(kMaxChunkPairs <= 1 << (32 - 2 * kTallyBits));
+
   struct ExpertGroups {
-    uint16_t first;  // counted from the start of the expert's run of 32
-    uint16_t pairs;
+    uint32_t tally_before : 2 * kTallyBits;  // from the start of the expert's run of 32
+    uint32_t last_rank : 32 - 2 * kTallyBits;
   };
 
   template <class T>
   __device__ T* at(int offset) const {
     return reinterpret_cast<T*>(shared_ + offset);
   }
+  __device__ uint16_t* members() const { return at<uint16_t>(plan_.shared.members); }
   __device__ int* work_counter() const { return at<int>(SharedLayout::kWorkCounter); }
-  __device__ bool fits_one_warp() const { return step_.pairs() <= kWarpSize; }
+  __device__ bool fits_one_warp() const { return step_.pairs() <= SharedLayout::kOneWarpPairs; }
   __device__ int group_pairs() const { return 1 << plan_.group_log2; }
   __device__ uint16_t& count(int pair, int expert) const {
     return at<uint16_t>(plan_.shared.counts)[pair / kWarpSize * step_.experts.count + expert];
@@ -103,21 +110,25 @@ class ExpertTableOf {
   }
 
   // `rank` counts the earlier pairs that chose the same expert, of `total`.
-  __device__ __forceinline__ void place(int pair, int expert, int group, int rank, int total) const {
-    const int index = rank & (group_pairs() - 1);
-    member(group, index) = pair;
-    if (index == 0)
-      at<Group>(SharedLayout::kGroups)[group] = Group::of(group, expert, min(total - rank, group_pairs()));
+  __device__ __forceinline__ void place(int pair, int expert, int group, int member, int rank, int total) const {
+    members()[member] = pair;
+    if ((rank & (group_pairs() - 1)) == 0)
+      at<Group>(SharedLayout::kGroups)[group] = Group::of(member, expert, min(total - rank, group_pairs()));
   }
 
+  // Every group gets room for the most pairs, which spares a running sum.
   __device__ __forceinline__ int build_in_one_warp() const {
     const int pair = threadIdx.x;
     const int expert = fetch_expert(pair);
     const uint32_t up_to_me = (2U << pair) - 1;
     const uint32_t peers = __match_any_sync(kAllLanes, expert);
     const int rank = __popc(peers & up_to_me) - 1;
-    const uint32_t leaders = __ballot_sync(kAllLanes, expert >= 0 && (rank & (group_pairs() - 1)) == 0);
-    if (expert >= 0) place(pair, expert, __popc(leaders << __clz(leaders & peers & up_to_me)) - 1, rank, __popc(peers));
+    const int index = rank & (group_pairs() - 1);
+    const uint32_t leaders = __ballot_sync(kAllLanes, expert >= 0 && index == 0);
+    if (expert >= 0) {
+      const int group = __popc(leaders << __clz(leaders & peers & up_to_me)) - 1;
+      place(pair, expert, group, (group << plan_.group_log2) + index, rank, __popc(peers));
+    }
     return __popc(leaders);
   }
 
@@ -134,7 +145,7 @@ class ExpertTableOf {
     }
   }
 
-  // Turns those counts into running totals, and numbers the groups within each run of 32 experts.
+  // Turns those counts into running totals, and tallies the groups within each run of 32 experts.
   __device__ __forceinline__ void number_groups() const {
     const int experts = step_.experts.count;
 #pragma unroll 1
@@ -146,10 +157,10 @@ class ExpertTableOf {
         count(pair, expert) = total;
         total += here;
       }
-      const int groups = (total + group_pairs() - 1) >> plan_.group_log2;
-      const int through = warp_running_sum(groups);
-      if (expert < experts)
-        at<ExpertGroups>(plan_.shared.expert_groups)[expert] = {uint16_t(through - groups), uint16_t(total)};
+      const int tally = ((total + group_pairs() - 1) >> plan_.group_log2) + (total << kTallyBits);
+      const int through = warp_running_sum(tally);
+      if (total != 0)
+        at<ExpertGroups>(plan_.shared.expert_groups)[expert] = {uint32_t(through - tally), uint32_t(total - 1)};
       if (lane_index() == kWarpSize - 1) at<int>(plan_.shared.run_totals)[expert / kWarpSize] = through;
     }
   }
@@ -166,9 +177,11 @@ class ExpertTableOf {
       if (expert < 0) continue;
       const ExpertGroups groups = at<ExpertGroups>(plan_.shared.expert_groups)[expert];
       const int rank = count(pair, expert) + at<uint16_t>(plan_.shared.pair_ranks)[pair];
-      place(pair, expert, run_first + groups.first + (rank >> plan_.group_log2), rank, groups.pairs);
+      const int before = run_first + groups.tally_before;
+      place(pair, expert, (before & kGroupsMask) + (rank >> plan_.group_log2), (before >> kTallyBits) + rank, rank,
+            groups.last_rank + 1);
     }
-    return through;
+    return through & kGroupsMask;
   }
 
   uint8_t* shared_;

@@ -152,7 +152,7 @@ class Pipeline {
   }
 
   __device__ const uint16_t* input_row(int index) const {
-    return schedule_.inputs(table_.member(current_.group.index(), index)) + inputs_.lane_column();
+    return schedule_.inputs(table_.member(current_.group, index)) + inputs_.lane_column();
   }
 
   __device__ __forceinline__ void load_inputs(int first) {

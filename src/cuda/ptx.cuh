@@ -95,6 +95,11 @@ __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* addr
 #endif
 }
 
+// Leaves 128 aligned bytes undefined, so that L2 need not write them back.
+__device__ __forceinline__ void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 // Weights are read once, so they should not push anything else out of L2. This is worth 10 to 20% of the bandwidth.
 __device__ __forceinline__ uint64_t evict_first_policy() {
   uint64_t policy;

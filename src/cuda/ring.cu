@@ -23,22 +23,39 @@ constexpr int kCombineWarps = 8;
 #if __CUDA_ARCH__ >= 900
 constexpr int kHeadPauseNanoseconds = 500;
 
+// Every thread starts with 96 registers. With no more, a team multiplies a large group's pairs one eight at a time.
+constexpr int kTeamRegisters = 104;
+constexpr int kFeedingRegisters = 64;
+
 // The teams do this while the first stage is on its way.
 __device__ __forceinline__ void fetch_pair_weights(const ExpertsStep& step, const RingPlan& plan) {
-  constexpr int kThreads = kTeams * kTeamWarps * kWarpSize;
+  constexpr int kThreads = kMultiplyingWarps * kWarpSize;
 #pragma unroll 1
   for (int pair = threadIdx.x; pair < step.pairs(); pair += kThreads) {
-    shared_at<float>(kTableOffset + plan.shared.pair_weights + 4 * pair) =
-        step.weight_of(plan.top_k.divide(pair), plan.top_k.remainder(pair));
+    pair_weight(plan, pair) = step.weight_of(plan.top_k.divide(pair), plan.top_k.remainder(pair));
   }
   __syncwarp();
   sync_threads(kPairWeightsBarrier, kThreads);
 }
 
 template <class Codec>
+__device__ __forceinline__ void feed_ring(const ExpertsStep& step, const RingPlan& plan, const WeightMaps& maps,
+                                          const RingTable& table, HeadPrefetcher& head, int warp) {
+  constexpr int kBits = Codec::Element::kBits;
+  if (warp == 0) return schedule_stages<kBits>(plan, table, step.counter);
+  if (warp == 2) return load_notes<Codec>(plan);
+  fence_shared_for_engine();  // the barriers are new, and the table's scratch lay in the ring
+  if (warp == 1) return load_weights<kBits>(plan, maps);
+  // The first stage takes this long to describe.
+  __nanosleep(kHeadPauseNanoseconds);
+  head.ask();
+  load_inputs<kBits>(step, plan, table);
+}
+
+template <class Codec>
 __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan& plan, const WeightMaps& maps) {
   constexpr int kBits = Codec::Element::kBits;
-  constexpr int kScheduler = kTeams * kTeamWarps;
+  constexpr int kScheduler = kMultiplyingWarps;
   const int warp = warp_index();
   const RingTable table(ring_memory + kTableOffset, step, plan);
   if (warp >= kRingWarps - 16) RingQueue::init(kRingWarps - 1 - warp);
@@ -62,26 +79,16 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
   if (warp < kScheduler) {
     if (prepares && warp == kScheduler - 1) GridMeeting::announce_prepared();
     fetch_pair_weights(step, plan);
+    grow_registers<kTeamRegisters>();
     Team<Codec>(step, plan, table, warp).run();
-  } else if (warp == kScheduler) {
-    schedule_stages<kBits>(plan, table, step.counter);
-  } else if (warp == kScheduler + 2) {
-    load_notes<Codec>(plan);
   } else {
-    fence_shared_for_engine();  // the barriers are new, and the table's scratch lay in the ring
-    if (warp == kScheduler + 1) {
-      load_weights<kBits>(plan, maps);
-    } else {
-      // The first stage takes this long to describe.
-      __nanosleep(kHeadPauseNanoseconds);
-      head.ask();
-      load_inputs<kBits>(step, plan, table);
-    }
+    shrink_registers<kFeedingRegisters>();
+    feed_ring<Codec>(step, plan, maps, table, head, warp - kScheduler);
   }
 
   if (plan.launch == RingLaunch::kWhole) {
     __syncthreads();
-    if (warp == 0) GridMeeting::meet_last();
+    if (warp_index() == 0) GridMeeting::meet_last();
     __syncthreads();
     combine_workspace(step, [&](int token, int slot) { return table.pair_experts()[token * step.top_k + slot] >= 0; });
   }
@@ -116,8 +123,9 @@ bool has_ring_kernel(const Launcher& launcher) { return launcher.has_sm90_code(r
 
 void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan) {
   const WeightMaps maps = map_weights(step.experts, plan);
-  if (!launcher.may_cooperate()) plan.launch = RingLaunch::kGateUp, plan.claim_strips = 0;
+  if (!launcher.may_cooperate()) plan.launch = RingLaunch::kGateUp;
   const bool whole = plan.launch == RingLaunch::kWhole;
+  if (!whole) plan.claim_strips = 0;
   const Grid grid{
       .blocks = dim3(plan.blocks.divisor),
       .warps = kRingWarps,

@@ -49,10 +49,11 @@ class WholeStrip {
     for (; units > 0; --units, place_ += kUnitBytes, bytes_left_ -= unit_bytes(kBits)) {
 #pragma unroll
       for (int i = 0; i < kThreadRows; ++i) {
+        const int rows_on = i * 4 * Warps;
+        const uint32_t place = (place_ ^ rows_on % 8 * 16) + rows_on * kBoxBytes;
 #pragma unroll
         for (int byte = 0; byte < unit_bytes(kBits); byte += kBoxBytes) {
-          copy_16_async(place_ + byte * kTileRows + i * 4 * Warps * kBoxBytes, rows_[i] + byte, byte < bytes_left_,
-                        policy);
+          copy_16_async(place + byte * kTileRows, rows_[i] + byte, byte < bytes_left_, policy);
         }
         rows_[i] += unit_bytes(kBits);
       }
@@ -177,21 +178,21 @@ __global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
 #endif
 }
 
-template <class Codec>
+template <class Codec, int SlotWarps>
 __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize, 1)
     burst_down(const __grid_constant__ ExpertsStep step, const __grid_constant__ BurstPlan plan) {
 #if __CUDA_ARCH__ >= 900
-  using Strip = WholeStrip<Codec, kBurstSlotWarps>;
+  using Strip = WholeStrip<Codec, SlotWarps>;
   const int token = blockIdx.x;
-  const int slot = warp_index() / kBurstSlotWarps;
-  const int warp = warp_index() % kBurstSlotWarps;
+  const int slot = warp_index() / SlotWarps;
+  const int warp = warp_index() % SlotWarps;
   const int expert = __shfl_sync(kAllLanes, step.expert_of(token, slot), 0);
   const float weight = step.output_weight(token, slot);
   Strip strip(plan, slot, warp);
   if (expert >= 0) {
     strip.aim(expert);
     strip.request(plan.phase.units);
-    if (warp == slot / 2 % kBurstSlotWarps) strip.request_notes(expert);
+    if (warp == slot / 2 % SlotWarps) strip.request_notes(expert);
   }
   wait_for_earlier_kernels();
   release_next_kernel();
@@ -199,13 +200,13 @@ __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize,
   float* const shares = &shared_at<float>(step.top_k * plan.strip_bytes);
   float share = 0;
   if (expert >= 0) {
-    const auto meet_slot = [&] { sync_threads(1 + slot, kBurstSlotWarps * kWarpSize); };
+    const auto meet_slot = [&] { sync_threads(1 + slot, SlotWarps * kWarpSize); };
     strip.request_inputs(step.neurons.row<uint16_t>(token * step.top_k + slot));
     commit_copies();
     wait_for_copies<0>();
     meet_slot();
 #pragma unroll 1
-    for (int quarter = warp; quarter < kTeamWarps; quarter += kBurstSlotWarps) {
+    for (int quarter = warp; quarter < kTeamWarps; quarter += SlotWarps) {
       typename Strip::Sums sums(quarter, lane_index());
       strip.multiply(sums, 0, plan.phase.units);
       strip.hand_in(sums, quarter);
@@ -233,8 +234,8 @@ void launch_burst(Launcher& launcher, const ExpertsStep& step, const BurstPlans&
       launcher.launch(burst_gate_up<Codec>,
                       {dim3(step.pairs(), gate_up.phase.strips), gate_up.warps, gate_up.shared_bytes, true}, step,
                       gate_up);
-      launcher.launch(burst_down<Codec>, {dim3(step.tokens, down.phase.strips), down.warps, down.shared_bytes, true},
-                      step, down);
+      launcher.launch(down.warps == step.top_k ? burst_down<Codec, 1> : burst_down<Codec, kBurstSlotWarps>,
+                      {dim3(step.tokens, down.phase.strips), down.warps, down.shared_bytes, true}, step, down);
     }
   });
 }

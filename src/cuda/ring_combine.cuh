@@ -28,6 +28,16 @@ __device__ __forceinline__ void combine(const ExpertsStep& step, int token, int 
   for (int i = 0; i < 4; ++i, sum = {sum.y, sum.z, sum.w, 0}) step.store_output(token, column + i, sum.x);
 }
 
+// Eight lanes have read a line of each of the token's pairs, which nothing reads again. Writing those back to memory
+// would slow whatever runs next.
+__device__ __forceinline__ void discard_outputs(const ExpertsStep& step, int token, int column) {
+  if (reinterpret_cast<uintptr_t>(step.pair_outputs.data) % 128 != 0) return;
+  __syncwarp(0xffU << (lane_index() & -8));
+#pragma unroll 1
+  for (int slot = lane_index() % 8; slot < step.top_k; slot += 8)
+    discard_line(step.pair_outputs.row<float>(uint32_t(token * step.top_k + slot)) + (column & -32));
+}
+
 // The whole grid adds up the workspace's pair outputs. Neighbouring warps are in different blocks.
 template <class Counts>
 __device__ __forceinline__ void combine_workspace(const ExpertsStep& step, const Counts& counts) {
@@ -36,6 +46,7 @@ __device__ __forceinline__ void combine_workspace(const ExpertsStep& step, const
 #pragma unroll 1
   for (uint32_t item = first; item < step.tokens * vectors; item += gridDim.x * blockDim.x) {
     combine(step, item / vectors, item % vectors * 4, counts);
+    discard_outputs(step, item / vectors, item % vectors * 4);
   }
 }
 

@@ -6,6 +6,12 @@
 
 namespace wd::cuda {
 
+template <class Codec>
+__device__ __forceinline__ float unshrunk(float dot) {
+  constexpr float kShrink = QuarterShape<Codec>::kShrink;
+  return kShrink == 1 ? dot : __fmul_rn(dot, kShrink);
+}
+
 // quarter_sum(q) gives a row of each half of a strip.
 template <class Codec, class QuarterSum>
 __device__ __forceinline__ float2 add_quarters(const QuarterSum& quarter_sum) {
@@ -15,8 +21,7 @@ __device__ __forceinline__ float2 add_quarters(const QuarterSum& quarter_sum) {
     const float2 part = quarter_sum(quarter);
     dots = {dots.x + part.x, dots.y + part.y};
   }
-  constexpr float kShrink = QuarterShape<Codec>::kShrink;
-  return kShrink == 1 ? dots : float2{__fmul_rn(dots.x, kShrink), __fmul_rn(dots.y, kShrink)};
+  return {unshrunk<Codec>(dots.x), unshrunk<Codec>(dots.y)};
 }
 
 template <class Codec>

@@ -132,7 +132,7 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
     const int pairs = kind != kEndStage ? stage.band.group.size() : 0;
     if (stage.span.first_unit == 0) {
       const auto row_of = [&](int member) {
-        const int pair = member < pairs ? table.member(stage.band.group.index(), member) : 0;
+        const int pair = member < pairs ? table.member(stage.band.group, member) : 0;
         return inputs_of<Bits>(step, plan, kind == kGateUpStage, pair);
       };
       rows[0] = row_of(lane_index());

@@ -193,7 +193,9 @@ class StripSums {
   static constexpr int kUnitBytes = Tiles * kTileRows * unit_bytes(kBits);
   // Unrolled any further, large groups would run out of registers.
   static constexpr int kTwoPairsSteps = Shape::kScalesSteps ? (Codec::kZeroPoints ? 1 : 2) : Shape::kSteps;
-  static constexpr int kUnrolledSteps = QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : 1);
+  static constexpr int kManyPairsSteps = QuadPairs == 3 ? 2 : 1;
+  static constexpr int kUnrolledSteps =
+      QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : kManyPairsSteps);
 
   __device__ __forceinline__ LaneNotes find_notes(uint32_t table) const {
     LaneNotes notes{};

@@ -60,16 +60,21 @@ class NoteCopier {
       if constexpr (Codec::kExceptions)
         copy_value<NearEnd>(kExceptionsNote, table, second, row_of(first_second, seconds, row),
                             sizeof(ExceptionRecord));
-      if (has_extras && matrix_.bias.data != nullptr)
-        copy_value<NearEnd>(kBiasNote, table, place + pitch - 32, matrix_.bias.at(expert, row),
-                            dtype_bytes(matrix_.bias_dtype));
-      if (has_extras && matrix_.global_scales.data != nullptr)
-        copy_value<NearEnd>(kGlobalScaleNote, table, place + pitch - 16, matrix_.global_scales.at(expert, 0),
-                            sizeof(float));
+      if (has_extras) copy_extras<NearEnd>(table, place + pitch, expert, row);
       row += phase_.strip_rows;
       place += phase_.box_rows() * pitch;
       table += phase_.note_table_bytes;
     }
+  }
+
+  template <bool NearEnd>
+  __device__ __forceinline__ void copy_extras(uint32_t table, uint32_t end, int expert, int row) const {
+    // With exceptions to copy as well, there are no registers for these planes.
+    const Matrix& matrix = Codec::kExceptions ? phase_.halves[half_] : matrix_;
+    if (matrix.bias.data != nullptr)
+      copy_value<NearEnd>(kBiasNote, table, end - 32, matrix.bias.at(expert, row), dtype_bytes(matrix.bias_dtype));
+    if (matrix.global_scales.data != nullptr)
+      copy_value<NearEnd>(kGlobalScaleNote, table, end - 16, matrix.global_scales.at(expert, 0), sizeof(float));
   }
 
   // Enters where a row's note would start, of which `start` lies `skip` bytes in, and returns the vector that holds

@@ -17,9 +17,9 @@ struct TeamSeat {
   __device__ uint32_t lane() const { return lane_number; }
   __device__ int team() const { return warp / kTeamWarps; }
   __device__ int quarter() const { return (warp + team()) % kTeamWarps; }
-  __device__ int turn(const Band& band) const { return uint32_t(team() - band.first_team) % kTeams; }
-  __device__ int strip(const Band& band) const { return turn(band) >> band.split; }
-  __device__ int first_member(const Band& band, int team_pairs) const { return (turn(band) & band.split) * team_pairs; }
+  __device__ int turn(const Band& band) const { return band.turn_of(warp) / kTeamWarps; }
+  __device__ int strip(const Band& band) const { return turn(band) >> band.crew; }
+  __device__ int first_member(const Band& band, int team_pairs) const { return (turn(band) & band.crew) * team_pairs; }
   __device__ int pairs(const Band& band, int team_pairs) const {
     return min(band.group.size() - first_member(band, team_pairs), team_pairs);
   }
@@ -45,7 +45,7 @@ class StripOutput {
     for (int first = 0; first < (QuadPairs == 1 ? 1 : pairs); first += 8) {
       const float2 dots = gather_quarters(strip.sums[0]);
       if (first + my_pair() < pairs && my_row() < kHalfRows)
-        store(table.member(band_.group.index(), seat_.first_member(band_, kTeamPairs) + first + my_pair()), dots);
+        store(table.member(band_.group, seat_.first_member(band_, kTeamPairs) + first + my_pair()), dots);
       __syncwarp();
       strip.move_down();
     }
@@ -58,9 +58,6 @@ class StripOutput {
 
   __device__ int my_row() const { return seat_.lane() % 16; }
   __device__ int my_pair() const { return 2 * seat_.quarter() + seat_.lane() / 16; }
-  __device__ float pair_weight(int pair) const {
-    return shared_at<float>(kTableOffset + plan_.shared.pair_weights + 4 * pair);
-  }
 
   // The sums lie in shared memory as [quarter][pair][row], with the rows shuffled to spread the writes over the banks.
   __device__ __forceinline__ float2 gather_quarters(const float (&sums)[Tiles][4]) const {
@@ -81,7 +78,7 @@ class StripOutput {
   __device__ __forceinline__ float with_extras(int half, int pair, float dot) const {
     return extras_[half].finish(
         phase_, half, dot, [&] { return inputs_of<kBits>(step_, plan_, band_.kind == kGateUpStage, pair); },
-        [&] { return band_.kind == kGateUpStage && step_.experts.weight_on_input ? pair_weight(pair) : 1.0F; });
+        [&] { return band_.kind == kGateUpStage && step_.experts.weight_on_input ? pair_weight(plan_, pair) : 1.0F; });
   }
 
   __device__ __forceinline__ void store(int pair, float2 dots) const {
@@ -98,7 +95,7 @@ class StripOutput {
             float_to_bf16(step_.experts.activation(low, phase_.gated || row >= kHalfRows ? high : low));
       return;
     }
-    const float weight = step_.experts.weight_on_input ? 1.0F : pair_weight(pair);
+    const float weight = step_.experts.weight_on_input ? 1.0F : pair_weight(plan_, pair);
     float* outputs = step_.pair_outputs.row<float>(uint32_t(pair)) + first_row;
     if (my_row() < rows) outputs[my_row()] = weight * low;
     if (my_row() + kHalfRows < rows) outputs[my_row() + kHalfRows] = weight * high;

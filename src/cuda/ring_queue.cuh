@@ -21,6 +21,10 @@ __device__ __forceinline__ uint32_t shared_address(uint32_t offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(ring_memory)) + offset;
 }
 
+__device__ __forceinline__ float& pair_weight(const RingPlan& plan, int pair) {
+  return shared_at<float>(kTableOffset + plan.shared.pair_weights + 4 * pair);
+}
+
 // The first two are the indices of their phases.
 enum StageKind : uint8_t { kGateUpStage, kDownStage, kEndStage };
 
@@ -28,17 +32,22 @@ enum StageKind : uint8_t { kGateUpStage, kDownStage, kEndStage };
 // leg's time to reach the other blocks, and seldom keep them waiting.
 constexpr int kEndLeg = kEndStage * kRounds;
 
+// Who multiplies a strip. Two teams divide its pairs.
+enum Crew : uint8_t { kOneTeam, kTwoTeams, kLoneWarp };
+
 // A stage is described in three vectors, since a team reads the first once for a band and never needs the third.
 struct alignas(16) Band {
   Group group;
   int row;
   StageKind kind;
   uint8_t strips;
-  uint8_t teams;
-  uint8_t split;  // 1 where two teams share each strip, and divide the group's pairs
-  uint8_t first_team;
+  uint8_t warps;
+  Crew crew;
+  uint8_t first_warp;
   uint8_t leg;
   uint8_t ended_rounds;  // a bit for each round to announce whose last stage was the one before
+
+  __device__ uint32_t turn_of(uint32_t warp) const { return (warp - first_warp) % kMultiplyingWarps; }
 };
 
 struct alignas(16) StageSpan {
@@ -138,7 +147,7 @@ class RingQueue {
 
 // One for each round. The teams' warps arrive once they have stored its neurons, and the scheduler waits for them.
 constexpr int kNeuronsBarrier = 1 + kTeams;
-constexpr int kNeuronsThreads = (kTeams * kTeamWarps + 1) * kWarpSize;
+constexpr int kNeuronsThreads = (kMultiplyingWarps + 1) * kWarpSize;
 constexpr int kPairWeightsBarrier = kNeuronsBarrier + kRounds;
 
 }  // namespace wd::cuda

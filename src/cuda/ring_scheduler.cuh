@@ -22,7 +22,7 @@ class StageCursor {
 
   __device__ Stage stage_at(uint32_t offset, uint32_t passed, uint32_t landed) const {
     const int row = (band_first_ + strip_) * phase().strip_rows;
-    return {{group_, row, kind(), uint8_t(strips_), uint8_t(teams()), uint8_t(split()), uint8_t(team_), uint8_t(leg_),
+    return {{group_, row, kind(), uint8_t(strips_), uint8_t(warps()), crew_, uint8_t(warp_), uint8_t(leg_),
              uint8_t(ended_rounds_)},
             {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
             {passed, landed, offset + layout_.notes, uint16_t(layout_.notes_pitch), uint16_t(layout_.second_note)}};
@@ -41,7 +41,7 @@ class StageCursor {
     unit_ += units_;
     if (unit_ < phase().units) return;
     unit_ = 0;
-    team_ = (team_ + teams()) % kTeams;
+    warp_ = (warp_ + warps()) % kMultiplyingWarps;
     pass_strips(strips_);
   }
 
@@ -51,17 +51,20 @@ class StageCursor {
   __device__ StageKind kind() const { return StageKind(leg_ / uint32_t{kRounds}); }
   __device__ const RingPhase& phase() const { return plan_.phases[leg_ >= kRounds]; }
   __device__ int leg_step() const { return plan_.rounds == kRounds ? 1 : kRounds; }
-  __device__ int split() const { return group_.size() > plan_.team_pairs; }
-  __device__ int teams() const { return strips_ << split(); }
+  __device__ int warps() const { return crew_ == kLoneWarp ? strips_ : strips_ * kTeamWarps << crew_; }
   __device__ bool last() const { return unit_ + units_ == phase().units; }
-  __device__ int band_width() const { return min(kTeams, phase().strips - band_first_); }
+  __device__ int band_width() const { return min(phase().band_strips, phase().strips - band_first_); }
 
+  // A slow strip claimed last would keep the whole grid waiting.
+  __device__ int round() const {
+    return table_.group(group_index_).size() > plan_.most_late_pairs ? 0 : group_index_ & (plan_.rounds - 1);
+  }
   __device__ bool claims() const { return leg_ == kEndLeg - 1 && plan_.claim_strips != 0; }
 
   template <class Claim>
   __device__ __forceinline__ void find_stage(const Claim& claim) {
 #pragma unroll 1
-    while (left_ == 0 || (group_index_ & (plan_.rounds - 1)) != leg_ % uint32_t{kRounds}) {
+    while (left_ == 0 || round() != leg_ % uint32_t{kRounds}) {
       if (left_ != 0) {
         pass_strips(min(band_width() - strip_, left_));
         continue;
@@ -81,14 +84,23 @@ class StageCursor {
       if (leg_ % kRounds == 0) find_share();
       if (!claims()) go_to(first_, end_, groups_);
     }
-    if (unit_ == 0) {
-      group_ = table_.group(group_index_);
-      const int size = 32 - __clz(group_.size() - 1);
-      strips_ = min(min(band_width() - strip_, left_), int{phase().most_strips[size]});
-      units_ = phase().stage_units[strips_ - 1][size];
-    }
+    if (unit_ == 0) start_band();
     units_ = min(units_, phase().units - unit_);
     layout_ = phase().lay_out(Bits, strips_, units_, group_.size(), last());
+  }
+
+  __device__ __forceinline__ void start_band() {
+    group_ = table_.group(group_index_);
+    const int pairs = group_.size();
+    const int size = 32 - __clz(pairs - 1);
+    strips_ = min(min(band_width() - strip_, left_), int{phase().most_strips[size]});
+    units_ = phase().stage_units[strips_ - 1][size];
+    if (phase().lone_warps && pairs <= kLonePairs && units_ == phase().units) {
+      crew_ = kLoneWarp;
+    } else {
+      crew_ = pairs > plan_.team_pairs ? kTwoTeams : kOneTeam;
+      warp_ = (warp_ + kTeamWarps - 1) & (kMultiplyingWarps - kTeamWarps);
+    }
   }
 
   __device__ __forceinline__ void pass_strips(int count) {
@@ -97,19 +109,19 @@ class StageCursor {
     if (strip_ < band_width()) return;
     strip_ = 0;
     group_index_ += claims() ? kRounds : 1;
-    if (group_index_ >= groups_) group_index_ = claims() ? 1 : 0, band_first_ += kTeams;
+    if (group_index_ >= groups_) group_index_ = claims() ? 1 : 0, band_first_ += phase().band_strips;
   }
 
   __device__ __forceinline__ void find_share() {
 #pragma unroll 1
-    for (int next = 0; next < 2; ++next) first_ = end_, end_ = shares_.first_strip(phase().strips, blockIdx.x + next);
+    for (int next = 0; next < 2; ++next) first_ = end_, end_ = shares_.first_strip(phase(), blockIdx.x + next);
   }
 
   // A run of the strips of that many groups.
   __device__ __forceinline__ void go_to(int first, int end, int groups) {
     left_ = max(end - first, 0);
     if (left_ == 0) return;
-    band_first_ = first / uint32_t(groups * kTeams) * kTeams;
+    band_first_ = first / uint32_t(groups * phase().band_strips) * phase().band_strips;
     const uint32_t place = first - band_first_ * groups;
     group_index_ = place / uint32_t(band_width());
     strip_ = place - group_index_ * band_width();
@@ -129,7 +141,8 @@ class StageCursor {
   int group_index_ = 0;
   int strip_ = 0;  // in the band
   int unit_ = 0;
-  int team_ = 0;
+  int warp_ = 0;
+  Crew crew_ = kOneTeam;
   Group group_{};
   int strips_ = 0;
   int units_ = 0;
@@ -150,8 +163,6 @@ struct RingPlace {
     return {0, position - offset + ring_bytes, next_bytes};
   }
 };
-
-constexpr uint32_t kClaimLead = 3;  // stages
 
 template <int Bits>
 __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table, uint32_t* counter) {
@@ -175,13 +186,15 @@ __device__ __forceinline__ void schedule_stages(const RingPlan& plan, const Ring
     announce_rounds_before(__shfl_sync(kAllLanes, slot_leg, stage % kRingSlots));
   };
   bool has_claimed = false;
-  // As late as keeps the loaders busy, so that a slow block takes less.
+  // As late as keeps the loaders busy, so that a slow block takes less. In 4 bits it is the teams that lag.
+  constexpr uint32_t kClaimLead = Bits == 4 ? 4 : 3;  // stages
   const auto claim = [&] {
     if (!has_claimed) GridMeeting::wait_until_prepared(plan.preparing_blocks);
     has_claimed = true;
     if (queue.index() >= kClaimLead) {
       announce_rounds_of(queue.index() - kClaimLead);
-      RingQueue(queue.index() - kClaimLead).wait_until_landed();
+      const RingQueue earlier(queue.index() - kClaimLead);
+      Bits == 4 ? earlier.wait_until_passed() : earlier.wait_until_landed();
     }
     return GridMeeting::claim(counter, plan.claim_strips);
   };

@@ -19,14 +19,14 @@ class StripShares {
   }
 
   // The number of the block's first strip. One block past the last, that is the count of all.
-  __device__ __forceinline__ int first_strip(int strips, int block) const {
-    const int all = strips * (total_cost_ == 0 ? groups_ : total_cost_);
+  __device__ __forceinline__ int first_strip(const RingPhase& phase, int block) const {
+    const int all = phase.strips * (total_cost_ == 0 ? groups_ : total_cost_);
     const int each = plan_.blocks.divide(all);
     const int before = block * each + min(block, all - each * plan_.blocks.divisor);
     if (total_cost_ == 0) return before;
-    const int bands = before / uint32_t(kTeams * total_cost_);
-    const int width = min(kTeams, strips - kTeams * bands);
-    return bands * kTeams * groups_ + strips_within(before - bands * kTeams * total_cost_, width);
+    const int band_first = before / uint32_t(phase.band_strips * total_cost_) * phase.band_strips;
+    const int width = min(phase.band_strips, phase.strips - band_first);
+    return band_first * groups_ + strips_within(before - band_first * total_cost_, width);
   }
 
  private:

@@ -1,6 +1,7 @@
 // A team of four warps multiplies the strips that fall to it, and passes the other stages.
 #pragma once
 
+#include "cuda/ring_lone_warp.cuh"
 #include "cuda/ring_output.cuh"
 
 namespace wd::cuda {
@@ -20,26 +21,37 @@ class Team {
         if ((band.ended_rounds >> round & 1) != 0) arrive_at_threads(kNeuronsBarrier + round, kNeuronsThreads);
       }
       if (band.kind == kEndStage) return;
-      const TeamSeat seat{warp_, 0};
-      if (seat.turn(band) >= band.teams) {
+      if (band.turn_of(warp_) >= band.warps) {
         queue_.pass();
         continue;
       }
-      const int pairs = seat.pairs(band, kMostPairs);
-      if (plan_.phases[band.kind].tiles == 1) {
+      const int pairs = TeamSeat{warp_, 0}.pairs(band, kMostPairs);
+      if (!Codec::kExceptions && band.crew == kLoneWarp) {
+        queue_.wait_until_full();
+        serve_alone<Codec>(step_, plan_, table_, band, queue_.span(), band.turn_of(warp_));
+        queue_.pass();
+      } else if (plan_.phases[band.kind].tiles == 1) {
         serve<1, 1>(band);
       } else if (pairs <= 8) {
         serve<2, 1>(band);
       } else if (pairs <= 16 || kMostPairs == 16) {
         serve<2, 2>(band);
       } else if constexpr (kMostPairs > 16) {
-        serve<2, 4>(band);
+        serve_many(band, pairs);
       }
     }
   }
 
  private:
   static constexpr int kMostPairs = most_team_pairs(Codec::Element::kBits, Codec::kScaleDtype);
+
+  // Only in 4 bits, where the teams set the pace, is one more copy of the loop worth its code.
+  __device__ __forceinline__ void serve_many(const Band& band, int pairs) {
+    if constexpr (Codec::Element::kBits == 4) {
+      if (pairs <= 24) return serve<2, 3>(band);
+    }
+    serve<2, 4>(band);
+  }
 
   template <int Tiles, int QuadPairs>
   __device__ __forceinline__ void serve(const Band& band) {

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
 }
 
 template <class Codec>
-__global__ void __launch_bounds__(kMaxDirectWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(direct_down_warps(Codec::Element::kBits, Codec::kSpan) * kWarpSize, 1)
     direct_down(const __grid_constant__ ExpertsStep step, const __grid_constant__ DirectPlan plan) {
   extern __shared__ __align__(kStageAlignment) uint8_t shared[];
   auto* experts = reinterpret_cast<int16_t*>(shared + DirectPlan::kExperts);

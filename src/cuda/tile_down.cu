@@ -54,7 +54,7 @@ class DownSchedule {
   }
   __device__ const uint16_t* inputs(int pair) const { return step_.neurons.row<uint16_t>(uint32_t(pair)); }
   __device__ Slot& slot(const Run& run, int index) const {
-    return slots()[run.slots() + table_.member(run.group.index(), index) * plan_.parts.divisor];
+    return slots()[run.slots() + table_.member(run.group, index) * plan_.parts.divisor];
   }
 
   __device__ void starting(const Run& run) const {

@@ -78,8 +78,8 @@ class GateUpSchedule {
   __device__ __forceinline__ void activate(const Run& run, int parts) const {
 #pragma unroll 1
     for (int index = lane_index() / 8; index < run.group.size(); index += kWarpSize / 8) {
-      store_neurons(step_, plan_.stream, tile_of(run), table_.member(run.group.index(), index), &slot(run, index),
-                    parts, 1 << plan_.stream.group_log2);
+      store_neurons(step_, plan_.stream, tile_of(run), table_.member(run.group, index), &slot(run, index), parts,
+                    1 << plan_.stream.group_log2);
     }
     __syncwarp();
   }

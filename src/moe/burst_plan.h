@@ -10,7 +10,7 @@
 namespace wd {
 
 constexpr int kBurstBits = 4;
-constexpr int kBurstSlotWarps = 2;
+constexpr int kBurstSlotWarps = 2;   // or 1, for rows that fill only half of a unit
 constexpr int kMostBurstSlots = 15;  // each has a barrier of its own
 
 // One projection. Shared memory has the block's strips, and then their weighted outputs.

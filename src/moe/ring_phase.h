@@ -14,6 +14,8 @@ namespace wd {
 
 constexpr int kTeams = 4;
 constexpr int kTeamWarps = 4;
+constexpr int kMultiplyingWarps = kTeams * kTeamWarps;
+constexpr int kLonePairs = 8;
 constexpr int kBoxBytes = 128;  // of a row, in one tensor copy
 constexpr int kRingStepColumns = 32;
 constexpr int kGroupClasses = 7;  // groups of up to 1, 2, 4 ... 64 pairs
@@ -60,9 +62,11 @@ struct RingPhase {
   bool gated;
   bool has_extras;      // a bias, a global scale or a weight on the input
   bool shares_sectors;  // a stage may end inside what memory reads at once, so L2 should keep that for the next
+  bool lone_warps;      // one warp takes a strip that lies whole in a stage, for up to kLonePairs
   int tiles;            // of 16 rows in a strip: 1 or 2
   int strip_rows;       // of each matrix
   int strips;           // of one expert
+  int band_strips;      // at most
   int steps;
   int units;
   int scale_bytes;  // 0 for none

@@ -9,21 +9,22 @@ namespace wd {
 namespace {
 
 constexpr int kLeastSharedBytes = 200 << 10;  // holds the largest table beside the largest stage
-constexpr int kMemberBytes = 10 << 10;        // the most that the table's lists of pairs may take
 constexpr int kStageKibibytes = 32;
-constexpr int kBusyStageKibibytes = 48;  // where the teams, and not memory, set the pace
+constexpr int kPackedStageKibibytes = 40;  // three units
+constexpr int kBusyStageKibibytes = 48;    // where the teams, and not memory, set the pace
 constexpr int kSplitStageKibibytes = 64;
+constexpr int kSparsePairsPerExpert = 4;
 constexpr int kBusyPairsPerExpert = 8;
 constexpr int kWindowKibibytes = 64;
+constexpr int kPackedWindowKibibytes = 76;  // two stages
 constexpr int kBriefWindowKibibytes = 48;
 constexpr int64_t kBriefStepBytes = 96 << 20;
 constexpr int kLongestLoneStrip = 64 << 10;
+constexpr int kLongestTwoTileRow = 3 << 10;
 constexpr int kHeadKibibytes = 16;
-constexpr int kFourBitStripCost = 3;         // wider codes wait for memory, whatever the pairs
+constexpr int kStripCost = 3;
 constexpr int kFewestClaims = 3;             // for each block
 constexpr int kMostWeighedStrips = 1 << 14;  // keeps the sum of the costs in 31 bits
-constexpr int kCrowdedExpertsPerSlot = 8;
-constexpr int64_t kLargeTokenBytes = int64_t{128} << 20;
 constexpr int kInputPercent = 25;
 constexpr int kFourBitInputPercent = 12;  // teams that share a stage leave more of the ring to the copies
 
@@ -33,18 +34,6 @@ bool is_readable(const Matrix& matrix, const FormatInfo& format) {
   return rows_are_wide(matrix, format.bits) && matrix.columns % kRingStepColumns == 0 &&
          matrix.weights.expert_stride >= matrix.weights.row_stride * (matrix.rows - 1) + 1 &&
          matrix.weights.expert_stride < int64_t{1} << 40 && (span == 0 || matrix.column_offset % span == 0);
-}
-
-int64_t expert_bytes(const Experts& experts, const FormatInfo& format) {
-  return int64_t{3} * experts.hidden * experts.intermediate * format.bits / 8;
-}
-
-// The ring kernel takes fewer instructions for 4 bits, and for an expert with many pairs. Its start costs a few more
-// microseconds, which only a large layer can spare.
-bool suits_ring(const ExpertsStep& step, const FormatInfo& format) {
-  const Experts& experts = step.experts;
-  const int64_t token_bytes = step.top_k * expert_bytes(experts, format);
-  return format.bits == 4 || (experts.count <= kCrowdedExpertsPerSlot * step.top_k && token_bytes >= kLargeTokenBytes);
 }
 
 struct Planner {
@@ -58,24 +47,27 @@ struct Planner {
   int group_pairs = choose_group_pairs();
   bool may_be_narrow = group_pairs <= 8;
 
+  // Most groups then fit one multiplication, and wait for memory.
+  [[nodiscard]] bool is_sparse() const { return step.pairs() <= kSparsePairsPerExpert * experts.count; }
+
   [[nodiscard]] int choose_group_pairs() const {
-    // Two teams widen a strip twice. That beats reading it twice only where widening is free.
-    const int wanted =
-        tuning.ring_group_pairs.value_or(std::min(step.tokens, format.bits == 16 ? 2 * team_pairs : team_pairs));
-    auto pairs = static_cast<int>(std::bit_ceil<uint32_t>(std::min(wanted, 2 * team_pairs)));
-    while (pairs > 8 && 2 * pairs * most_groups(step, pairs) > kMemberBytes) pairs /= 2;
-    return pairs;
+    // Two teams widen a strip twice. That beats reading it twice where widening is free, or the teams have time.
+    const bool splits = format.bits == 16 || (format.bits > 4 && is_sparse());
+    const int wanted = tuning.ring_group_pairs.value_or(std::min(step.tokens, splits ? 2 * team_pairs : team_pairs));
+    return static_cast<int>(std::bit_ceil<uint32_t>(std::min(wanted, 2 * team_pairs)));
   }
 
   [[nodiscard]] bool is_split(int size_class) const { return 1 << size_class > team_pairs; }
   [[nodiscard]] int most_strips(int size_class) const { return is_split(size_class) ? kTeams / 2 : kTeams; }
 
-  // Strips of one tile are for steps that would otherwise leave teams idle.
+  // Strips of one tile are for steps that would otherwise leave teams idle, and for rows so long that blocks would
+  // otherwise end far apart.
   void share_out(RingPhase& phase, std::optional<int> tiles) const {
     const int tile_rows = phase.gated ? kTileRows / 2 : kTileRows;
     const int rows = phase.halves[0].rows;
     const bool scarce = most_groups(step, group_pairs) * ceil_div(rows, tile_rows) < 5 * gpu.multiprocessors;
-    phase.cut_into_strips(may_be_narrow ? tiles.value_or(scarce ? 1 : 2) : 2);
+    const bool long_rows = phase.units * unit_bytes(format.bits) > kLongestTwoTileRow;
+    phase.cut_into_strips(may_be_narrow ? tiles.value_or(scarce || long_rows ? 1 : 2) : 2);
   }
 
   // Small claims end closer together, but each costs a trip to L2.
@@ -90,7 +82,8 @@ struct Planner {
   // keep several teams at work where one strip would fill the ring. It is then as wide as the target allows.
   void size_stages(RingPhase& phase) const {
     const bool busy = format.bits == 4 && step.pairs() >= kBusyPairsPerExpert * experts.count;
-    const int target = tuning.ring_stage.value_or(busy ? kBusyStageKibibytes : kStageKibibytes) << 10;
+    const int usual = format.exceptions ? kPackedStageKibibytes : kStageKibibytes;
+    const int target = tuning.ring_stage.value_or(busy ? kBusyStageKibibytes : usual) << 10;
     const int split_target = tuning.ring_stage.value_or(kSplitStageKibibytes) << 10;
     const int input_percent = tuning.ring_inputs.value_or(format.bits == 4 ? kFourBitInputPercent : kInputPercent);
     const int strip_bytes = phase.box_rows() * unit_bytes(format.bits);
@@ -102,6 +95,8 @@ struct Planner {
       const auto wanted = static_cast<int>(std::bit_ceil<uint32_t>(std::max({for_inputs, for_target, for_teams})));
       phase.most_strips[size] = static_cast<uint8_t>(std::min(most_strips(size), wanted));
     }
+    // Narrow bands give a block with few strips some of each round.
+    phase.band_strips = std::ranges::max(phase.most_strips);
     for (int strips = 1; strips <= kTeams; ++strips) {
       for (int size = 0; 1 << size <= group_pairs; ++size) {
         const int unit = strips * phase.box_rows() * unit_bytes(format.bits) + (unit_columns(format.bits) << size);
@@ -117,6 +112,7 @@ struct Planner {
     plan.launch = tuning.ring_launches.value_or(1) == 1 ? RingLaunch::kWhole : RingLaunch::kGateUp;
     plan.rounds = tuning.ring_rounds.value_or(kRounds);
     plan.group_log2 = std::countr_zero(static_cast<uint32_t>(group_pairs));
+    plan.most_late_pairs = tuning.ring_late_pairs.value_or(std::max(8, 2 * step.pairs() / experts.count));
     plan.team_pairs = team_pairs;
     plan.top_k = FastDivisor::of(step.top_k);
     plan.x_octets = FastDivisor::of(experts.hidden / 8);
@@ -129,16 +125,19 @@ struct Planner {
     plan.head = plan_head(step, gate_up.halves[0], gpu.multiprocessors, tuning.head.value_or(kHeadKibibytes));
     RingPhase& down = plan.phases[kDownPhase] = describe_phase(experts, kDownPhase);
     share_out(down, tuning.ring_down_tiles);
+    down.lone_warps =
+        down.tiles == 2 && !format.exceptions && tuning.ring_lone_warps.value_or(down.units == 1 ? 1 : 0) != 0;
     if (group_pairs > 8 && std::max(gate_up.strips, down.strips) <= kMostWeighedStrips) {
-      plan.strip_cost = tuning.ring_strip_cost.value_or(format.bits == 4 ? kFourBitStripCost : 0);
+      plan.strip_cost =
+          tuning.ring_strip_cost.value_or(format.bits == 4 || (format.bits < 16 && is_sparse()) ? kStripCost : 0);
     }
-    if (plan.launch == RingLaunch::kWhole && plan.rounds == kRounds && step.counter != nullptr) {
+    if (plan.rounds == kRounds && step.counter != nullptr) {
       plan.claim_strips = tuning.ring_claim.value_or(choose_claim(down));
     }
     // Teams catch up slowly in 4 bits, so a short step gains if its first stages come sooner.
-    const int64_t most_bytes = most_experts * expert_bytes(experts, format);
-    const bool brief = format.bits == 4 && most_bytes <= kBriefStepBytes && !gate_up.shares_sectors;
-    plan.window_bytes = tuning.ring_window.value_or(brief ? kBriefWindowKibibytes : kWindowKibibytes) << 10;
+    const bool brief = format.bits == 4 && most_step_bytes(step) <= kBriefStepBytes && !gate_up.shares_sectors;
+    const int window = format.exceptions ? kPackedWindowKibibytes : kWindowKibibytes;
+    plan.window_bytes = tuning.ring_window.value_or(brief ? kBriefWindowKibibytes : window) << 10;
 
     const int room = gpu.shared_bytes_per_block - kTableOffset - lay_out_shared(step, group_pairs, 0, 0).rings;
     plan.ring_bytes = std::min(room >> 10, tuning.ring_size.value_or(room >> 10)) << 10;
@@ -174,8 +173,7 @@ std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, 
                         (!experts.activation.gated() || is_readable(experts.gate, format));
   const bool fits = gpu.shared_bytes_per_block >= kLeastSharedBytes && experts.hidden <= kWidestRingLayer &&
                     gpu.multiprocessors <= kMostRingBlocks;
-  const bool suits = suits_ring(step, format) || (tuning.ring_from && step.tokens >= *tuning.ring_from);
-  if (!readable || !fits || tuning.ring.value_or(suits ? 1 : 0) == 0) return std::nullopt;
+  if (!readable || !fits) return std::nullopt;
   return Planner{step, gpu, tuning}.plan();
 }
 

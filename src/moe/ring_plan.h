@@ -12,9 +12,9 @@
 
 namespace wd {
 
-constexpr int kRingWarps = kTeams * kTeamWarps + 4;  // and a scheduler and three loaders
+constexpr int kRingWarps = kMultiplyingWarps + 4;  // and a scheduler and three loaders
 constexpr int kRingSlots = 32;
-constexpr int kRounds = 2;  // even groups, then odd ones
+constexpr int kRounds = 2;  // even groups and large ones, then the others
 constexpr int kBlockCountBits = 8;
 constexpr int kMostRingBlocks = (1 << kBlockCountBits) - 1;
 constexpr int kReorderingWarps = 3;  // of a block, that reorder x
@@ -34,6 +34,7 @@ struct RingPlan {
   int rounds;  // 1 takes all groups in the first
   int group_log2;
   int team_pairs;
+  int most_late_pairs;   // a larger group is slow, so it goes in the first round
   int claim_strips;      // that a block takes at a time in the last leg; 0 if that is shared out like the others
   int preparing_blocks;  // that reorder x in 4 bits. The first clears the counter.
   FastDivisor x_octets;  // in a row
@@ -47,8 +48,7 @@ struct RingPlan {
   RingPhase phases[2];
 };
 
-// Empty unless the ring kernel can read this layer on this card, and is the better choice for it. Its bits differ from
-// the tile kernels', so only `ring_from` makes that depend on the number of tokens.
+// Empty unless the ring kernel can read this layer on this card.
 std::optional<RingPlan> plan_ring(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
 
 }  // namespace wd

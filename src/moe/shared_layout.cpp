@@ -11,6 +11,14 @@ int most_groups(const ExpertsStep& step, int group_pairs) {
   return std::min(step.pairs(), step.experts.count + step.pairs() / group_pairs);
 }
 
+int64_t expert_bytes(const Experts& experts) {
+  return int64_t{3} * experts.hidden * experts.intermediate * format_info(experts.format).bits / 8;
+}
+
+int64_t most_step_bytes(const ExpertsStep& step) {
+  return std::min(step.pairs(), step.experts.count) * expert_bytes(step.experts);
+}
+
 SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes) {
   const int groups = most_groups(step, group_pairs);
   SharedLayout shared{};
@@ -19,7 +27,7 @@ SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_b
     end = round_up(end, alignment) + bytes;
     return end - bytes;
   };
-  shared.members = take(2 * groups * group_pairs);
+  shared.members = take(2 * (step.pairs() <= SharedLayout::kOneWarpPairs ? groups * group_pairs : step.pairs()));
   shared.pair_experts = take(2 * step.pairs());
   shared.pair_weights = take(4 * step.pairs());
   shared.rings = take(ring_bytes, kStageAlignment);

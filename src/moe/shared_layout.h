@@ -23,6 +23,7 @@ struct SharedLayout {
   static constexpr int kWorkCounter = 8;
   static constexpr int kBlockShare = 16;
   static constexpr int kGroups = 32;
+  static constexpr int kOneWarpPairs = 32;  // one warp builds so small a table
   int members, pair_experts, pair_weights;
   int rings, slots;
   int counts, expert_groups, pair_ranks, run_totals;  // the scratch
@@ -42,6 +43,10 @@ Head plan_head(const ExpertsStep& step, const Matrix& matrix, int blocks, int sl
 
 // A group is one expert with up to `group_pairs` of its pairs.
 int most_groups(const ExpertsStep& step, int group_pairs);
+
+// The weights of one expert, and of as many as a step can choose.
+int64_t expert_bytes(const Experts& experts);
+int64_t most_step_bytes(const ExpertsStep& step);
 
 SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes);
 

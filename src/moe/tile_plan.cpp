@@ -13,11 +13,13 @@ constexpr int kFewTokensSpreadSlots = 1536;  // where a block has fewer items th
 constexpr int kBusyWarps = 6;                // of a block, that keep memory at work
 constexpr int kHeadKibibytes = 20;
 constexpr int kDirectPrefetchBytes = 32 << 10;  // for each block
+constexpr int kEarlyDownWarps = 12;
 constexpr int kDownSlots = 768;
 constexpr int kCrowdedDownSlots = 1024;
 constexpr int kSegmentsPerToken = 8;
 constexpr int kSmallGroupPairs = 4;  // shrinks the table, where a small card has no room for it
 constexpr int kPrefetchMebibytes = 8;
+constexpr int kStreamingPrefetchMebibytes = 6;  // at least: its blocks leave the down kernel no room to start early
 constexpr int kMostDirectPairs = 160;
 constexpr int kMostDirectFourBitTokens = 4;  // beyond that, a block's start costs more than its bytes
 constexpr int kMostBlockItems = 1 << 19;     // what the kernel's quick division allows
@@ -31,10 +33,12 @@ struct Planner {
   int ring_bytes = kRingStages * stage_bytes(format.bits);
 
   bool crowded = step.tokens > 1 && step.pairs() > 4 * experts.count;
-  // With fewer tokens the down kernel starts sooner, and a larger prefetch only delays the gate/up weights.
-  int64_t prefetch_bytes = int64_t{tuning.prefetch.value_or(std::min(2 * step.tokens, kPrefetchMebibytes))} << 20;
   int group_pairs = choose_group_pairs();
   int most_groups = wd::most_groups(step, group_pairs);
+
+  [[nodiscard]] int64_t prefetch_bytes(int fewest_mebibytes) const {
+    return int64_t{tuning.prefetch.value_or(std::clamp(2 * step.tokens, fewest_mebibytes, kPrefetchMebibytes))} << 20;
+  }
 
   // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
   [[nodiscard]] int choose_group_pairs() const {
@@ -67,17 +71,17 @@ struct Planner {
   }
 
   // Takes as many warps as fit beside the slots that are needed, and returns how many more slots would fit.
-  int fit_warps(StreamPlan& stream, int slots, int slots_per_warp) const {
+  int fit_warps(StreamPlan& stream, int slots, int slots_per_warp, int most_warps) const {
     const int room = gpu.shared_bytes_per_block - lay_out(0, 0).rings - slots * kSlotBytes;
     const int warp_bytes = ring_bytes + slots_per_warp * kSlotBytes;
-    stream.warps = std::clamp(room / warp_bytes, 1, tuning.warps.value_or(kMaxTileWarps));
+    stream.warps = std::clamp(room / warp_bytes, 1, tuning.warps.value_or(most_warps));
     return std::max(0, room - stream.warps * warp_bytes) / kSlotBytes;
   }
 
   [[nodiscard]] int64_t dense_down_bytes() const { return dense_bytes(experts.down, format.bits); }
 
   void add_prefetch(GateUpPlan& plan) const {
-    const int64_t total = dense_down_bytes() == 0 ? 0 : prefetch_bytes;
+    const int64_t total = dense_down_bytes() == 0 ? 0 : prefetch_bytes(kStreamingPrefetchMebibytes);
     const auto each = round_up<int64_t>(total / (int64_t{plan.stream.blocks} * plan.stream.warps), 1024);
     plan.prefetch_bytes = static_cast<int>(each);
     const int64_t count = each > 0 ? ceil_div(dense_down_bytes(), each) : 1;
@@ -97,7 +101,7 @@ struct Planner {
     plan.blocks = FastDivisor::of(stream.blocks);
 
     const int wanted_slots = tuning.up_spread.value_or(step.tokens <= 4 ? kFewTokensSpreadSlots : kSpreadSlots);
-    const int spare_slots = std::min(fit_warps(stream, 0, group_pairs), wanted_slots);
+    const int spare_slots = std::min(fit_warps(stream, 0, group_pairs, kMaxTileWarps), wanted_slots);
     const int item_slots = stream.stages * group_pairs;
     const int block_items = ceil_div(most_items, stream.blocks);
     plan.spread_items = std::min({spare_slots / item_slots, block_items, stream.warps});
@@ -110,7 +114,7 @@ struct Planner {
     return plan;
   }
 
-  [[nodiscard]] DownPlan down() const {
+  [[nodiscard]] DownPlan down(bool follows_direct) const {
     DownPlan plan{};
     StreamPlan& stream = plan.stream = stream_of(experts.down, experts.down);
     // Tiles are made shorter where that gives every multiprocessor the same number of bytes.
@@ -123,7 +127,10 @@ struct Planner {
     const int segments = tuning.down_segments.value_or(std::max(1, kSegmentsPerToken / step.top_k));
     const int segment_stages = ceil_div(stream.stages, segments);
     const int fewest_slots = step.pairs() * ceil_div(stream.stages, segment_stages);
-    const int slots = std::min(fewest_slots + fit_warps(stream, fewest_slots, 0),
+    // A smaller block starts beside the last gate/up blocks. Only FP8 with wide blocks can spare the warps.
+    const bool starts_early = follows_direct && step.tokens <= 4 && format.bits == 8 && format.span >= 128;
+    const int most_warps = starts_early ? kEarlyDownWarps : kMaxTileWarps;
+    const int slots = std::min(fewest_slots + fit_warps(stream, fewest_slots, 0, most_warps),
                                tuning.down_slots.value_or(crowded ? kCrowdedDownSlots : kDownSlots));
     // With few experts there is too little to share out, so each stage becomes a part.
     const bool spread = step.pairs() * stream.stages <= slots && most_groups * segments < 4 * stream.warps;
@@ -146,20 +153,16 @@ struct Planner {
     if (plan.warps > kMaxDirectWarps || tiles > kMostGridRows) return std::nullopt;
     plan.buffers = round_up(DirectPlan::kSlots + pairs * matrices * grid.stages * kSlotBytes, kStageAlignment);
     plan.shared_bytes = plan.buffers + matrices * grid.stages * stage_bytes(format.bits);
-    if (side_by_side(plan) == 0) return std::nullopt;
+    if (plan.shared_bytes > gpu.shared_bytes_per_block) return std::nullopt;
     return plan;
-  }
-
-  [[nodiscard]] int side_by_side(const DirectPlan& plan) const {
-    return std::min(gpu.shared_bytes_per_block / plan.shared_bytes, kMaxDirectWarps / plan.warps);
   }
 
   // Nothing keeps memory busy between blocks, so they must all start at once, or at least run several to a
   // multiprocessor.
-  [[nodiscard]] bool starts_at_once(const DirectPlan& plan, int columns) const {
-    return columns * plan.tiles <= side_by_side(plan) * gpu.multiprocessors;
+  [[nodiscard]] bool keeps_memory_busy(const DirectPlan& plan, int columns, int resident_warps) const {
+    const int side_by_side = std::min(gpu.shared_bytes_per_block / plan.shared_bytes, resident_warps / plan.warps);
+    return side_by_side >= 3 || columns * plan.tiles <= side_by_side * gpu.multiprocessors;
   }
-  [[nodiscard]] bool overlaps(const DirectPlan& plan) const { return side_by_side(plan) >= 3; }
 
   [[nodiscard]] std::optional<DirectPlan> direct_gate_up(const GateUpPlan& streaming) const {
     auto plan = direct(streaming.stream, 1, step.tokens == 1 ? 1 : kDirectPairs, streaming.tiles);
@@ -167,12 +170,14 @@ struct Planner {
     // Where pairs outnumber the experts, many blocks would find that an earlier one serves theirs.
     const bool few_pairs = step.tokens == 1 || step.pairs() <= std::min(kMostDirectPairs, experts.count);
     const bool pays = few_pairs && (format.bits > 4 || step.tokens <= kMostDirectFourBitTokens) &&
-                      (overlaps(*plan) || starts_at_once(*plan, step.pairs()));
+                      keeps_memory_busy(*plan, step.pairs(), kMaxDirectWarps);
     if (tuning.direct_up.value_or(pays ? 1 : 0) == 0) return std::nullopt;
     plan->tile_rows = streaming.tile_neurons;
-    const int wanted_blocks = std::max(gpu.multiprocessors, static_cast<int>(prefetch_bytes / kDirectPrefetchBytes));
+    // With fewer tokens the down kernel starts sooner, and a larger prefetch only delays the gate/up weights.
+    const int64_t prefetch = prefetch_bytes(0);
+    const int wanted_blocks = std::max(gpu.multiprocessors, static_cast<int>(prefetch / kDirectPrefetchBytes));
     const int blocks = std::min(plan->tiles * step.pairs(), wanted_blocks);
-    plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), prefetch_bytes / blocks)) & -128;
+    plan->prefetch_bytes = static_cast<int>(std::min(dense_down_bytes(), prefetch / blocks)) & -128;
     const int64_t spacing = (dense_down_bytes() - plan->prefetch_bytes) / blocks;
     plan->prefetch_spacing = static_cast<int>(std::min<int64_t>(spacing, 1 << 30)) & -128;
     plan->prefetch_blocks = plan->prefetch_bytes == 0 ? 0 : blocks;
@@ -183,7 +188,10 @@ struct Planner {
     const int tiles = ceil_div(experts.hidden, kTileRows);
     auto plan = direct(streaming.stream, step.top_k, 1, tiles);
     if (!plan) return plan;
-    const bool pays = step.tokens <= 2 && (overlaps(*plan) || starts_at_once(*plan, step.tokens));
+    const int resident_warps = direct_down_warps(format.bits, format.span);
+    // The streaming kernel is slow on rows of one stage.
+    const int most_tokens = plan->grid.stages == 1 && resident_warps > kMaxDirectWarps ? 4 : 2;
+    const bool pays = step.tokens <= most_tokens && keeps_memory_busy(*plan, step.tokens, resident_warps);
     if (tuning.direct_down.value_or(pays ? 1 : 0) == 0) return std::nullopt;
     plan->segment_stages = streaming.part_stages * streaming.segment_parts;
     plan->shared_bytes = spread_out(plan->shared_bytes, tiles * step.tokens, gpu);
@@ -196,7 +204,8 @@ struct Planner {
 std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Planner planner{step, gpu, tuning};
   const GateUpPlan gate_up = planner.gate_up();
-  const DownPlan down = planner.down();
+  const std::optional<DirectPlan> direct_gate_up = planner.direct_gate_up(gate_up);
+  const DownPlan down = planner.down(direct_gate_up.has_value());
   if (std::max(gate_up.stream.shared.bytes, down.stream.shared.bytes) > gpu.shared_bytes_per_block) {
     if (tuning.group_pairs || planner.group_pairs <= kSmallGroupPairs) return std::nullopt;
     Tuning smaller = tuning;
@@ -204,7 +213,7 @@ std::optional<TilePlan> plan_tiles(const ExpertsStep& step, const GpuFacts& gpu,
     return plan_tiles(step, gpu, smaller);
   }
   TilePlan plan{gate_up, down};
-  if (const auto direct = planner.direct_gate_up(gate_up)) plan.gate_up = *direct;
+  if (direct_gate_up) plan.gate_up = *direct_gate_up;
   if (const auto direct = planner.direct_down(down)) plan.down = *direct;
   return plan;
 }

@@ -38,6 +38,8 @@ constexpr std::array kKnobs{
     Knob{"ring_down_tiles", &Tuning::ring_down_tiles, 1, 2},
     Knob{"ring_strip_cost", &Tuning::ring_strip_cost, 0, 16},
     Knob{"ring_claim", &Tuning::ring_claim, 0, 16},
+    Knob{"ring_lone_warps", &Tuning::ring_lone_warps, 0, 1},
+    Knob{"ring_late_pairs", &Tuning::ring_late_pairs, 1, kMostRingGroupPairs},
     Knob{"burst", &Tuning::burst, 0, 1},
 };
 

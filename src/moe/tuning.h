@@ -33,6 +33,8 @@ struct Tuning {
   std::optional<int> ring_down_tiles;
   std::optional<int> ring_strip_cost;
   std::optional<int> ring_claim;
+  std::optional<int> ring_lone_warps;
+  std::optional<int> ring_late_pairs;
   std::optional<int> burst;
 };
 

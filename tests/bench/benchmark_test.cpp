@@ -276,6 +276,11 @@ TEST(Options, ListsMultiply) {
   ASSERT_EQ(settings.variants.size(), 4);
   EXPECT_EQ(settings.variants[3].kernel, WD_KERNEL_TILE);
   EXPECT_EQ(settings.variants[3].tuning, "a=1,b=2");
+  options.batch_invariant = "both";
+  const std::vector<Variant> doubled = settings_of(options).variants;
+  ASSERT_EQ(doubled.size(), 8);
+  EXPECT_FALSE(doubled[6].batch_invariant);
+  EXPECT_TRUE(doubled[7].batch_invariant);
 }
 
 TEST(Options, AllFormatsAreThoseThatTakeTheShape) {
@@ -329,6 +334,7 @@ TEST(Options, ABadValueIsNamed) {
   EXPECT_THAT(complaint(&Options::formats, "fp8,fp7"), HasSubstr("--format has 'fp7'"));
   EXPECT_THAT(complaint(&Options::weights_file, "sample"), HasSubstr("--weights needs --format bf16-packed"));
   EXPECT_THAT(complaint(&Options::routings, "zipf"), HasSubstr("--routing"));
+  EXPECT_THAT(complaint(&Options::batch_invariant, "yes"), HasSubstr("--batch-invariant is 'yes'"));
   EXPECT_THAT(complaint(&Options::kernels, "fast"), HasSubstr("--kernel"));
   EXPECT_THAT(complaint(&Options::device, "tpu"), HasSubstr("--device"));
   EXPECT_THAT(complaint(&Options::hidden, 64), HasSubstr("--intermediate"));

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Reads the compiled kernels, so it needs no GPU. Each must have machine code and portable PTX. One that may start
 # early must not touch global memory before its wait, and has no non-coherent load, since those may move above it.
-# The tile kernels must not spill registers, which would undo their tuning. ptxas cannot be asked to refuse that, since
+# The tuned kernels must not spill registers, which would undo their tuning. ptxas cannot be asked to refuse that, since
 # its options travel with the PTX, and would make the driver refuse the portable code.
 # Usage: check_sass.sh LIBWD_CUDA_ARCHIVE
 set -euo pipefail
@@ -22,7 +22,7 @@ cuobjdump --dump-ptx --dump-sass "$archive" | awk '
   / ACQBULK/ { waits[kernel] = 1 }
   / LDG[.A-Z0-9]*\.CONSTANT/ { fault[kernel] = "has a non-coherent load" }
   / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct|burst)_down/ { fault[kernel] = "loads before its wait" }
-  / (STL|LDL)[. ]/ && kernel ~ /(tile|direct)_(gate_up|down)/ { fault[kernel] = "spills registers" }
+  / (STL|LDL)[. ]/ && kernel ~ /(tile|direct)_(gate_up|down)|ring_experts/ { fault[kernel] = "spills registers" }
   / LDGSTS.*desc\[UR[0-9]*[13579]\]/ { fault[kernel] = "has an illegal copy" }
   / (STG|ST|ATOMG|RED|REDG)[. ]/ && !(kernel in waits) { fault[kernel] = "stores before its wait" }
   function report(which, what) { print which ": " what; failed = 1 }

@@ -82,8 +82,8 @@ TEST_P(Ring, ClaimsChangeNoBit) {
   for (int token = 0; token < 64; ++token)
     want.set_ids(token, {token % 25, token < 41 ? 7 : token % 2, 24 - token % 3});
   check(Runner(variant(), layer), want);
-  for (const char* tuning :
-       {"ring=1,ring_claim=0", "ring=1,ring_claim=1,ring_group_pairs=64", "ring=1,ring_claim=13"}) {
+  for (const char* tuning : {"ring=1,ring_claim=0,ring_lone_warps=0", "ring=1,ring_claim=1,ring_group_pairs=64",
+                             "ring=1,ring_claim=13,ring_late_pairs=64", "ring=1,ring_late_pairs=1"}) {
     Variant tuned = variant();
     tuned.tuning = tuning;
     const Tokens got = clone(want);

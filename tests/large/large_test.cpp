@@ -46,7 +46,7 @@ class Large : public Conformance {
   // The batch repeats a prime number of tokens, so no wrapped offset finds an equal row.
   void check_long_batch(const ExpertsSpec& spec, int64_t count, int top_k) {
     constexpr int kPeriod = 7;
-    const Runner runner(variant(), Layer(spec));
+    const Runner runner(invariant(variant()), Layer(spec));
     const Tokens pattern = random_tokens(runner.layer, {.count = kPeriod, .top_k = top_k});
     check(runner, pattern);
 

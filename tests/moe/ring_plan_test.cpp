@@ -11,7 +11,7 @@ namespace wd {
 namespace {
 
 Tuning random_ring_tuning(std::mt19937& random) {
-  Tuning tuning = parse_tuning("ring=1");
+  Tuning tuning;
   for (const Knob& knob : tuning_knobs()) {
     if (knob.name.starts_with("ring_") && !knob.changes_bits && random() % 2 == 0) {
       tuning.*knob.field = knob.lowest + static_cast<int>(random() % (knob.highest - knob.lowest + 1));
@@ -23,6 +23,7 @@ Tuning random_ring_tuning(std::mt19937& random) {
 void expect_every_stage_fits(const RingPlan& plan, const RingPhase& phase, int bits) {
   for (int size = 0; size <= plan.group_log2; ++size) {
     ASSERT_GE(phase.most_strips[size], 1);
+    ASSERT_LE(phase.most_strips[size], phase.band_strips);
     for (int strips = 1; strips <= phase.most_strips[size]; ++strips) {
       const int units = phase.stage_units[strips - 1][size];
       ASSERT_GE(units, 1);
@@ -45,7 +46,7 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
     ASSERT_LE(kTableOffset + plan.shared.bytes, gpu.shared_bytes_per_block);
     for (const RingPhase& phase : plan.phases) {
       ASSERT_GE(phase.strips * phase.strip_rows, phase.halves[0].rows);
-      ASSERT_TRUE(phase.tiles == 2 || plan.group_log2 <= 3);
+      ASSERT_TRUE(phase.tiles == 2 || (plan.group_log2 <= 3 && !phase.lone_warps));
       expect_every_stage_fits(plan, phase, format_info(step.experts.format).bits);
     }
   }
@@ -54,43 +55,14 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
 TEST(RingPlan, OtherLayersAndSmallCardsAreLeftToTheTileKernels) {
   std::mt19937 random(2);
   const ExpertsStep step = random_step(random, kRingStepColumns);
-  const Tuning forced = parse_tuning("ring=1");
-  EXPECT_TRUE(plan_ring(step, kH100, forced));
-  EXPECT_FALSE(plan_ring(step, kL4, forced));
-  EXPECT_FALSE(plan_ring(step, kH100, parse_tuning("ring=0")));
+  EXPECT_TRUE(plan_ring(step, kH100, {}));
+  EXPECT_FALSE(plan_ring(step, kL4, {}));
   ExpertsStep ragged = step;
   ragged.experts.down.columns += 8;
-  EXPECT_FALSE(plan_ring(ragged, kH100, forced));
+  EXPECT_FALSE(plan_ring(ragged, kH100, {}));
   ExpertsStep unaligned = step;
   unaligned.experts.up.weights.row_stride += 4;
-  EXPECT_FALSE(plan_ring(unaligned, kH100, forced));
-}
-
-TEST(RingPlan, TheChoiceOfFamilyDoesNotDependOnTheTokens) {
-  std::mt19937 random(3);
-  std::array<int, 2> chosen{};
-  for (int i = 0; i < 300; ++i) {
-    ExpertsStep step = random_step(random, kRingStepColumns);
-    const bool ring = plan_ring(step, kH100, {}).has_value();
-    ++chosen.at(ring ? 1 : 0);
-    while (--step.tokens > 0) ASSERT_EQ(plan_ring(step, kH100, {}).has_value(), ring);
-  }
-  EXPECT_GT(std::min(chosen[0], chosen[1]), 50);
-}
-
-TEST(RingPlan, ACallerMayTakeTheRingFromSomeTokensOn) {
-  std::mt19937 random(6);
-  int changed = 0;
-  for (int i = 0; i < 50; ++i) {
-    ExpertsStep step = random_step(random, kRingStepColumns);
-    step.tokens = 7;
-    const bool ring = plan_ring(step, kH100, {}).has_value();
-    changed += ring ? 0 : 1;
-    EXPECT_EQ(plan_ring(step, kH100, parse_tuning("ring_from=8")).has_value(), ring);
-    EXPECT_TRUE(plan_ring(step, kH100, parse_tuning("ring_from=7")));
-    EXPECT_FALSE(plan_ring(step, kH100, parse_tuning("ring_from=7,ring=0")));
-  }
-  EXPECT_GT(changed, 10);
+  EXPECT_FALSE(plan_ring(unaligned, kH100, {}));
 }
 
 TEST(RingPlan, ANoteThatEndsInsideAVectorIsFound) {
@@ -104,6 +76,24 @@ TEST(RingPlan, ANoteThatEndsInsideAVectorIsFound) {
     EXPECT_EQ(phase.first_expert_in_part_vector, first_expert);
     EXPECT_EQ(phase.part_vectors[0][kGlobalScaleNote], count == 8 ? nullptr : &scales.at(4 * first_expert));
   }
+}
+
+// Two tokens' gate/up blocks would run in two turns, and lose to the ring.
+TEST(BurstPlan, ALongAndNarrowLayerBurstsOnlyForOneToken) {
+  const FormatInfo& format = format_info(WD_FORMAT_MXFP4);
+  ExpertsStep step{};
+  step.experts.count = step.experts.intermediate = 256;
+  step.experts.hidden = 7168;
+  step.experts.format = format.id;
+  step.experts.gate = step.experts.up = dense_matrix(256, 7168, format);
+  step.experts.down = dense_matrix(7168, 256, format);
+  step.top_k = 8;
+  step.tokens = 1;
+  const BurstPlans plans = plan_burst(step, kH100, {}).value_or(BurstPlans{});
+  EXPECT_EQ(plans.gate_up.units_ahead, 2);
+  EXPECT_EQ(plans.down.warps, step.top_k);
+  step.tokens = 2;
+  EXPECT_FALSE(plan_burst(step, kH100, {}));
 }
 
 TEST(BurstPlan, WhatIsPlannedFitsAndCoversTheLayer) {

@@ -63,7 +63,7 @@ Tokens Conformance::check(const Layer& layer, const TokensSpec& spec, Fence fenc
 }
 
 void Conformance::check_invariance(const Layer& layer, const TokensSpec& spec, const std::vector<int>& counts) {
-  const Runner runner(variant(), layer);
+  const Runner runner(invariant(variant()), layer);
   const Tokens all = random_tokens(layer, spec);
   runner.run(all);
   for (const int count : counts) {

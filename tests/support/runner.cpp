@@ -76,7 +76,8 @@ Call::Call(const Runner& on, Tokens given)
               .workspace_bytes = workspace.size(),
               .threads = 0,
               .overlap_launch = on.variant.overlap_launch ? 1 : 0,
-              .tuning = on.variant.tuning},
+              .tuning = on.variant.tuning,
+              .batch_invariant = on.variant.batch_invariant ? 1 : 0},
       batch(tokens.view(tensors.relocator())) {
   if (on.fence != Fence::kBands) workspace.poison();
 }

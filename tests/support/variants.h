@@ -13,7 +13,13 @@ struct Variant {
   wd_kernel kernel = WD_KERNEL_AUTO;
   bool overlap_launch = false;
   const char* tuning = nullptr;
+  bool batch_invariant = false;
 };
+
+inline Variant invariant(Variant variant) {
+  variant.batch_invariant = true;
+  return variant;
+}
 
 // Those that this build can run on this machine.
 std::vector<Variant> variants();

@@ -1,4 +1,6 @@
 // Shapes with enough work that the tile kernels share it out in several ways within one launch.
+#include <cstddef>
+
 #include "support/fixture.h"
 
 namespace wd::test {
@@ -20,6 +22,23 @@ TEST_P(Schedules, SeveralTilesABlockGiveTheSameBitsInAnyBatch) {
     check_invariance(Layer(ExpertsSpec{.format = format, .hidden = 4232, .intermediate = 32, .bias_dtype = WD_BF16}),
                      {.count = 64, .top_k = 8, .y_dtype = WD_F32}, {1, 40, 5});
   }
+}
+
+// The ring kernel can read this layer, and the default takes it only for the larger batch.
+TEST_P(Schedules, InvarianceHoldsWhereTheFastestFamilyChanges) {
+  const Layer layer(ExpertsSpec{.format = WD_FORMAT_FP8_BLOCK, .experts = 9, .hidden = 768, .intermediate = 512});
+  const TokensSpec spec{.count = 24, .top_k = 4, .y_dtype = WD_F32};
+  check_invariance(layer, spec, {1, 7, 8});
+
+  const Runner runner(invariant(variant()), layer);
+  const Tokens want = random_tokens(layer, spec);
+  runner.run(want);
+  Call older(runner, clone(want));
+  older.context.batch_invariant = 0;
+  older.context.size = offsetof(wd_context, batch_invariant);
+  older.launch();
+  older.finish();
+  expect_pass(compare_bits(older.tokens, want), "a context that ends before batch_invariant");
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ TEST_P(Streams, GridNeedNotBeResident) {
 }
 
 TEST_P(Streams, PlannersOwnChoiceIsRight) {
-  Variant chosen = variant();
+  Variant chosen = invariant(variant());
   chosen.kernel = WD_KERNEL_AUTO;
   for (const int width : {32, 256}) {
     const Runner runner(chosen, Layer(ExpertsSpec{.hidden = width, .intermediate = width}));
