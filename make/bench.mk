@@ -5,13 +5,14 @@ COMMA := ,
 TARGET_MODELS := qwen3-next dsv3-tp8 mixtral
 OTHER_MODELS := gpt-oss-20b nemotron-nano gemma4-26b qwen3-30b-tp4 qwen3-235b-tp8 glm-4.5-air-tp4 kimi-k2.5-tp8
 BENCH_PYTHON = WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python:bench$(1) $(PYTHON)
+REPORT_PYTHON = PYTHONPATH=bench $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 
 # $(call save_bench,NAME,ARGUMENTS). A run that fails leaves the earlier results in place.
 save_bench = $(BENCH) $(2) --device cuda --json > $(BUILD)/$(1).json && mv $(BUILD)/$(1).json $(RESULTS)/
 
-.PHONY: bench-report bench-measure bench-peers bench-render peer-deps test-bench test-peers
+.PHONY: bench-report bench-measure bench-peers bench-designs bench-render peer-deps test-bench test-peers
 
-bench-report: bench-measure bench-peers bench-render ## Measure on the GPU, and write the docs' JSON, tables and plots
+bench-report: bench-measure bench-peers bench-designs bench-render ## Measure on the GPU, and write the docs' JSON, tables and plots
 
 bench-measure: all
 	mkdir -p $(RESULTS)
@@ -20,6 +21,8 @@ bench-measure: all
 	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
 	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
 	$(call save_bench,routers,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --route)
+	$(call save_bench,invariance,qwen3-30b qwen3-next dsv3-tp8 --format bf16$(COMMA)fp8 --routing both --batch-invariant both)
+	$(call save_bench,invariance-packed,qwen3-30b --format bf16-packed --routing both --batch-invariant both)
 	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
 
 bench-peers: all peer-deps ## Time the library against other projects' kernels
@@ -27,8 +30,11 @@ bench-peers: all peer-deps ## Time the library against other projects' kernels
 	$(BENCH_PYTHON) -m peers --published $(PEERS_ARGS) --json $(BUILD)/peers.json
 	mv $(BUILD)/peers.json $(RESULTS)/
 
+bench-designs: all
+	$(REPORT_PYTHON) -m report.designs $(BUILD)/warpdecode $(RESULTS)
+
 bench-render: ## Redraw the docs' tables and plots from the saved JSON
-	PYTHONPATH=bench $(if $(wildcard $(PYTHON)),$(PYTHON),python3) -m report $(RESULTS)
+	$(REPORT_PYTHON) -m report $(RESULTS)
 
 peer-deps: python-deps
 	$(BENCH_PYTHON) -m peers.fetch

@@ -15,7 +15,6 @@ from .problem import Layers, Matrices, Scope, Workload
 from .timing import Call, Entry
 
 _PACKED = "bf16-packed"
-_RING_FROM = 8
 
 Planes = dict[str, Tensor]  # of one projection, by their names in the C ABI
 Weights = list[tuple[Planes, Planes]]  # gate/up and down, for each copy of the layer
@@ -108,10 +107,8 @@ def entries(workload: Workload) -> Iterator[Entry]:
     yield Entry("warpdecode", _call(workload, layers.format, stored))
     # Not the one to compare with: most peers' first kernels start only when the kernel before them has ended.
     yield Entry("warpdecode-overlap", _call(workload, layers.format, stored, overlap_launch=True))
-    # 4 bits take the ring at any size.
-    if layers.device.type == "cuda" and layers.format != "mxfp4" and workload.tokens >= _RING_FROM:
-        tuning = f"ring_from={_RING_FROM}".encode()
-        yield Entry("warpdecode-ring", _call(workload, layers.format, stored, tuning=tuning))
+    if layers.format != "mxfp4":  # 4 bits take the same kernels either way
+        yield Entry("warpdecode-invariant", _call(workload, layers.format, stored, batch_invariant=True))
     if layers.format == "bf16":
         packed = _packed(layers)
         expert_bytes = sum(tensor.nbytes for planes in packed[0] for tensor in planes.values()) / layers.shape.experts

@@ -14,7 +14,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _LABEL_WIDTH = 16
 _FLOOR_STYLE = 'stroke="#555" stroke-dasharray="4 3"'
 # They would hide the lines that they lie next to, or stretch the axis.
-_ONLY_IN_TABLES = ("warpdecode-overlap", "warpdecode-ring", "vllm-gemms-alone", "batched_mm")
+_ONLY_IN_TABLES = ("warpdecode-overlap", "warpdecode-invariant", "vllm-gemms-alone", "batched_mm")
 
 Points = list[tuple[float, float]]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 Row = dict[str, Any]
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 _NEEDED = ("model", "format", "routing", "tokens", "kernel")
@@ -26,10 +27,10 @@ def load(path: Path) -> dict[str, Any]:
     return report
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    groups: dict[Key, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
@@ -39,7 +40,11 @@ def is_ours(row: Row) -> bool:
 
 def is_default(row: Row) -> bool:
     """The library as a user gets it."""
-    return row["kernel"] in ("auto", "warpdecode") and not row.get("tuning")
+    return row["kernel"] in ("auto", "warpdecode") and not row.get("tuning") and not row.get("batch_invariant")
+
+
+def is_four_bits(row: Row) -> bool:
+    return str(row["format"]).startswith(("mxfp4", "nvfp4", "int4"))
 
 
 def is_rival(row: Row) -> bool:
@@ -50,6 +55,8 @@ def is_rival(row: Row) -> bool:
 def series_of(row: Row) -> str:
     """A peer's tuning changes from row to row and is a result; the library's is part of what was asked for."""
     name = "warpdecode" if row["kernel"] == "auto" else str(row["kernel"])
+    if row.get("batch_invariant"):
+        name += " invariant"
     return f"{name} {row['tuning']}" if is_ours(row) and row.get("tuning") else name
 
 

@@ -4,11 +4,13 @@ import itertools
 
 from .results import Row, grouped, is_default, is_rival, is_valid, layer_of
 from .table import escaped, grid
-from .targets import MOST_TOKENS, TARGETS, Standing
+from .targets import MODELS, MOST_TOKENS, TARGETS, Standing, batch_of
 
 
-def _tally(own: list[Standing]) -> list[str]:
-    target = own[0].target
+def _tally(standings: list[Standing]) -> list[str]:
+    target = standings[0].target
+    batches = grouped(standings, lambda one: batch_of(one.row)).values()
+    own = [max(repeats, key=lambda one: one.excess(target.lowest)) for repeats in batches]
     counts = [
         f"{target.text(level)}: {sum(one.excess(level) <= 0 for one in own)} of {len(own)}" if level else ""
         for level in (target.required, target.aim)
@@ -20,16 +22,28 @@ def _tally(own: list[Standing]) -> list[str]:
 
 
 def targets_section(standings: list[Standing]) -> list[str]:
-    by_target = [own for target in TARGETS if (own := [one for one in standings if one.target is target])]
+    binding = [one for one in standings if one.is_binding]
+    by_target = [own for target in TARGETS if (own := [one for one in binding if one.target is target])]
     if not by_target:
         return []
     about = (
-        f"The project's targets hold for an H100, at 1 to {MOST_TOKENS} tokens. Most have a required level and an aim. "
-        "Below is how many rows meet each; every table's last column gives a row's own level, or its microseconds over "
-        "the lowest."
+        f"The project's targets hold for an H100, at 1 to {MOST_TOKENS} tokens, on {', '.join(MODELS)}. "
+        "Most have a required level and an aim. Below is how many batches meet each; one that several reports time "
+        "counts at its worst. Every table's last column gives a row's own level, or its microseconds over the lowest."
     )
     heading = ["target", "required", "aim", "worst miss"]
     return ["## Targets", about, grid(heading, [_tally(own) for own in by_target], text_columns=4)]
+
+
+def losses(rows: list[Row]) -> list[Row]:
+    """The library's rows that a peer beats."""
+    batches = grouped(filter(is_valid, rows), batch_of).values()
+    return [
+        ours
+        for batch in batches
+        for ours in filter(is_default, batch)
+        if any(is_rival(row) and row["microseconds"] < ours["microseconds"] for row in batch)
+    ]
 
 
 def _contest(rows: list[Row]) -> list[str] | None:

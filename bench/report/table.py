@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from .results import Row, grouped, is_ours, is_valid, layer_of, series_of
-from .targets import ONE_TOKEN, PACKED, WHOLE_BLOCK, Standing
+from .targets import INVARIANCE, ONE_TOKEN, PACKED, WHOLE_BLOCK, Standing
 
 
 def escaped(text: str) -> str:
@@ -49,6 +49,8 @@ def _notes(rows: list[Row]) -> list[str]:
 
 def _verdicts(batch: list[Row], standings: Sequence[Standing]) -> str:
     def text(one: Standing) -> str:
+        if one.target is INVARIANCE:
+            return f"invariance {one.microseconds / one.reference - 1:+.1%}: {one.verdict()}"
         if one.target not in (ONE_TOKEN, WHOLE_BLOCK, PACKED):
             return one.verdict()
         series = "packed " if one.target is PACKED else ""

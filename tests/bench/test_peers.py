@@ -34,14 +34,10 @@ def test_the_library_matches_the_reference(format):
         assert 2e-3 < error_of(entry.call, workload) < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("format", "tokens", "timed"), [("fp8", 7, False), ("fp8", 8, True), ("bf16", 8, True), ("mxfp4", 8, False)]
-)
-def test_the_ring_has_a_column_where_it_is_not_the_default(format, tokens, timed):
-    device = torch.device("cuda") if torch.cuda.is_available() else CPU
-    workload = Workload(Layers(SHAPE, format, device), tokens, "skewed", least_calls=2)
-    calls = [entry.call for entry in library.entries(workload) if entry.kernel == "warpdecode-ring"]
-    assert [error_of(call, workload) < 3e-3 for call in calls] == [True] * (timed and device != CPU)
+@pytest.mark.parametrize(("format", "timed"), [("fp8", True), ("bf16", True), ("mxfp4", False)])
+def test_invariance_has_a_column_where_it_changes_the_kernels(format, timed):
+    workload = Workload(Layers(SHAPE, format, CPU), 8, "skewed", least_calls=2)
+    assert ("warpdecode-invariant" in [entry.kernel for entry in library.entries(workload)]) == timed
 
 
 def test_packed_weights_are_the_same_layer_in_three_quarters_of_the_bytes():

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from report.__main__ import render
+from report.designs import runs
 from report.plot import LogAxis, plot
 from report.summary import peers_section, targets_section
 from report.table import tables
@@ -98,6 +99,31 @@ def test_speed_ups_over_vllm_are_counted():
     one_token, packed = targets_section(standings([{"device": "H100", "rows": rows}]))[-1].splitlines()[-2:]
     assert "| 1.35x as fast as vLLM: 1 of 1 | 1.55x as fast as vLLM: 0 of 1 |  |" in one_token
     assert packed.endswith("| qwen3-30b, bf16, uniform, batch of 1: **10.0 over** |")
+
+
+def test_invariance_stands_against_the_default_of_its_batch():
+    rows = [row("auto", microseconds=17), row("auto", batch_invariant=True, microseconds=19.7)]
+    assert verdicts_of({"rows": rows}) == [("8- and 16-bit experts", "aim"), ("batch invariance", "**1.0 over**")]
+    text = tables(rows, standings([{"device": "H100", "rows": rows}]))
+    assert "| warpdecode invariant |" in text and text.endswith("| aim; invariance +15.9%: **1.0 over** |")
+
+
+def test_a_batch_of_a_target_model_counts_once_and_at_its_worst():
+    rows = [row("auto", model="mixtral", microseconds=time) for time in (15, 21.12, 16)]
+    rows += [row("auto", 2, model="mixtral", microseconds=15), row("auto", microseconds=99)]
+    line = targets_section(standings([{"device": "H100", "rows": rows}]))[-1].splitlines()[-1]
+    assert "+ 5 us: 1 of 2 |" in line and line.endswith("| mixtral, fp8, uniform, batch of 1: **1.0 over** |")
+
+
+def test_designs_are_timed_where_a_target_is_missed_or_a_peer_wins():
+    rows = [row("auto", tokens, model="mixtral", microseconds=time) for tokens, time in ((1, 30), (2, 20), (4, 21))]
+    rows += [row("auto", model="other", microseconds=99)]
+    for tokens in (8, 65):
+        rows += [row(name, tokens, format="mxfp4", microseconds=t) for name, t in (("warpdecode", 15), ("a", 14))]
+    lost, missed = runs([{"device": "H100", "rows": rows}])
+    assert missed[:7] == ["mixtral", "--format", "fp8", "--routing", "uniform", "--tokens", "1,4"]
+    assert lost[:7] == ["m", "--format", "mxfp4", "--routing", "uniform", "--tokens", "8"]
+    assert (missed.count("--tuning"), lost.count("--tuning")) == (4, 5)
 
 
 def test_every_loss_is_listed_and_the_crossover_is_where_they_no_longer_stop():
