@@ -13,7 +13,6 @@ constexpr int kStageKibibytes = 32;
 constexpr int kPackedStageKibibytes = 40;  // three units
 constexpr int kBusyStageKibibytes = 48;    // where the teams, and not memory, set the pace
 constexpr int kSplitStageKibibytes = 64;
-constexpr int kSparsePairsPerExpert = 4;
 constexpr int kBusyPairsPerExpert = 8;
 constexpr int kWindowKibibytes = 64;
 constexpr int kPackedWindowKibibytes = 76;  // two stages
@@ -47,12 +46,9 @@ struct Planner {
   int group_pairs = choose_group_pairs();
   bool may_be_narrow = group_pairs <= 8;
 
-  // Most groups then fit one multiplication, and wait for memory.
-  [[nodiscard]] bool is_sparse() const { return step.pairs() <= kSparsePairsPerExpert * experts.count; }
-
   [[nodiscard]] int choose_group_pairs() const {
     // Two teams widen a strip twice. That beats reading it twice where widening is free, or the teams have time.
-    const bool splits = format.bits == 16 || (format.bits > 4 && is_sparse());
+    const bool splits = format.bits == 16 || (format.bits > 4 && !is_crowded(step));
     const int wanted = tuning.ring_group_pairs.value_or(std::min(step.tokens, splits ? 2 * team_pairs : team_pairs));
     return static_cast<int>(std::bit_ceil<uint32_t>(std::min(wanted, 2 * team_pairs)));
   }
@@ -129,7 +125,7 @@ struct Planner {
         down.tiles == 2 && !format.exceptions && tuning.ring_lone_warps.value_or(down.units == 1 ? 1 : 0) != 0;
     if (group_pairs > 8 && std::max(gate_up.strips, down.strips) <= kMostWeighedStrips) {
       plan.strip_cost =
-          tuning.ring_strip_cost.value_or(format.bits == 4 || (format.bits < 16 && is_sparse()) ? kStripCost : 0);
+          tuning.ring_strip_cost.value_or(format.bits == 4 || (format.bits < 16 && !is_crowded(step)) ? kStripCost : 0);
     }
     if (plan.rounds == kRounds && step.counter != nullptr) {
       plan.claim_strips = tuning.ring_claim.value_or(choose_claim(down));

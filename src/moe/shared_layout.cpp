@@ -11,6 +11,8 @@ int most_groups(const ExpertsStep& step, int group_pairs) {
   return std::min(step.pairs(), step.experts.count + step.pairs() / group_pairs);
 }
 
+bool is_crowded(const ExpertsStep& step) { return step.pairs() > 4 * step.experts.count; }
+
 int64_t expert_bytes(const Experts& experts) {
   return int64_t{3} * experts.hidden * experts.intermediate * format_info(experts.format).bits / 8;
 }

@@ -44,6 +44,9 @@ Head plan_head(const ExpertsStep& step, const Matrix& matrix, int blocks, int sl
 // A group is one expert with up to `group_pairs` of its pairs.
 int most_groups(const ExpertsStep& step, int group_pairs);
 
+// Unless a step is crowded, most groups fit one multiplication, and wait for memory.
+bool is_crowded(const ExpertsStep& step);
+
 // The weights of one expert, and of as many as a step can choose.
 int64_t expert_bytes(const Experts& experts);
 int64_t most_step_bytes(const ExpertsStep& step);

@@ -32,7 +32,7 @@ struct Planner {
   const FormatInfo& format = format_info(experts.format);
   int ring_bytes = kRingStages * stage_bytes(format.bits);
 
-  bool crowded = step.tokens > 1 && step.pairs() > 4 * experts.count;
+  bool crowded = step.tokens > 1 && is_crowded(step);
   int group_pairs = choose_group_pairs();
   int most_groups = wd::most_groups(step, group_pairs);
 
@@ -128,7 +128,7 @@ struct Planner {
     const int segment_stages = ceil_div(stream.stages, segments);
     const int fewest_slots = step.pairs() * ceil_div(stream.stages, segment_stages);
     // A smaller block starts beside the last gate/up blocks. Only FP8 with wide blocks can spare the warps.
-    const bool starts_early = follows_direct && step.tokens <= 4 && format.bits == 8 && format.span >= 128;
+    const bool starts_early = follows_direct && step.tokens <= 4 && is_fp8_with_wide_blocks(format.bits, format.span);
     const int most_warps = starts_early ? kEarlyDownWarps : kMaxTileWarps;
     const int slots = std::min(fewest_slots + fit_warps(stream, fewest_slots, 0, most_warps),
                                tuning.down_slots.value_or(crowded ? kCrowdedDownSlots : kDownSlots));
@@ -190,7 +190,7 @@ struct Planner {
     if (!plan) return plan;
     const int resident_warps = direct_down_warps(format.bits, format.span);
     // The streaming kernel is slow on rows of one stage.
-    const int most_tokens = plan->grid.stages == 1 && resident_warps > kMaxDirectWarps ? 4 : 2;
+    const int most_tokens = plan->grid.stages == 1 && is_fp8_with_wide_blocks(format.bits, format.span) ? 4 : 2;
     const bool pays = step.tokens <= most_tokens && keeps_memory_busy(*plan, step.tokens, resident_warps);
     if (tuning.direct_down.value_or(pays ? 1 : 0) == 0) return std::nullopt;
     plan->segment_stages = streaming.part_stages * streaming.segment_parts;

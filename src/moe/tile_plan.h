@@ -22,9 +22,11 @@ constexpr int kDirectWindow = 64;  // the runs of pairs among which they are sou
 constexpr int kRingStages = 2;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
+WD_HOST_DEVICE constexpr bool is_fp8_with_wide_blocks(int bits, int span) { return bits == 8 && span >= 128; }
+
 // The warps of the direct down kernel that a multiprocessor holds. FP8 with wide blocks needs only 64 registers.
 WD_HOST_DEVICE constexpr int direct_down_warps(int bits, int span) {
-  return bits == 8 && span >= 128 ? 32 : kMaxDirectWarps;
+  return is_fp8_with_wide_blocks(bits, span) ? 32 : kMaxDirectWarps;
 }
 
 WD_HOST_DEVICE constexpr int stage_columns(int bits) { return bits == 16 ? 128 : 256; }
