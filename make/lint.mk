@@ -1,5 +1,5 @@
 LINT := $(DEPS)/lint/bin
-CPP_SOURCES = $(shell find cli cmake include problems src tests -type f -regextype egrep -regex '.*\.(c|cpp|h|hpp|cu|cuh)')
+CPP_SOURCES = $(shell find cmake forge include problems src tests tools -type f -regextype egrep -regex '.*\.(c|cpp|h|hpp|cu|cuh)')
 
 .PHONY: lint lint-deps lint-format lint-python lint-tidy format check-blackwell
 
@@ -24,7 +24,7 @@ lint-python: lint-deps python-deps
 lint-tidy: lint-deps
 	$(MAKE) configure BUILD=$(BUILD)/tidy CMAKE_ARGS="$(CMAKE_ARGS) -DWD_PRECOMPILE=OFF"
 	$(LINT)/python $(LINT)/run-clang-tidy.py -clang-tidy-binary $(LINT)/clang-tidy -p $(BUILD)/tidy -j $(JOBS) \
-	  -quiet -hide-progress '^$(CURDIR)/(src|cli|tests|bench)/.*\.cpp$$'
+	  -quiet -hide-progress '^$(CURDIR)/(src|tools|forge|tests|bench)/.*\.cpp$$'
 
 check-blackwell: configure ## Compile the kernels for Blackwell
 	cmake --build $(BUILD) --parallel $(JOBS) --target wd_blackwell

@@ -3,7 +3,7 @@ set(runtime ${PROJECT_BINARY_DIR}/warpforge-runtime)
 # Python loads this library, and candidates are not built with a sanitizer.
 add_compile_options(-fno-sanitize=all)
 add_link_options(-fno-sanitize=all)
-include_directories(${PROJECT_SOURCE_DIR}/src)
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${runtime})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${runtime})
 
