@@ -4,12 +4,12 @@ find_package(Threads REQUIRED)
 set(WD_DEPS ${PROJECT_SOURCE_DIR}/.deps CACHE PATH "Where missing libraries are put")
 list(APPEND CMAKE_SYSTEM_PREFIX_PATH ${WD_DEPS}/apt/usr ${WD_DEPS}/conda)
 
+set(fetch_package ${CMAKE_COMMAND} -E env WD_DEPS=${WD_DEPS} bash ${PROJECT_SOURCE_DIR}/scripts/fetch-package.sh)
 function(wd_fetch name)
   if(NOT WD_FETCH)
     message(FATAL_ERROR "${name} was not found, and WD_FETCH is off")
   endif()
-  execute_process(COMMAND ${CMAKE_COMMAND} -E env WD_DEPS=${WD_DEPS}
-                          bash ${PROJECT_SOURCE_DIR}/scripts/fetch-package.sh ${name} COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${fetch_package} ${name} COMMAND_ERROR_IS_FATAL ANY)
 endfunction()
 
 # Defines wd::NAME with a library's headers, found by one of them.
@@ -23,14 +23,20 @@ function(wd_header_library name header)
   target_include_directories(wd::${name} INTERFACE ${WD_${name}_INCLUDE_DIR})
 endfunction()
 
-# Systems ship fmt as a shared library, which ours must not need at run time. So only its headers are used.
-wd_header_library(fmt fmt/format.h)
-file(STRINGS ${WD_fmt_INCLUDE_DIR}/fmt/core.h fmt_is_9 REGEX "define FMT_VERSION 9")
-if(fmt_is_9)
-  add_library(wd_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt9.cpp)
-  target_include_directories(wd_fmt SYSTEM PRIVATE ${WD_fmt_INCLUDE_DIR})
-  target_link_libraries(wd::fmt INTERFACE wd_fmt)
+# Systems ship fmt as a shared library, which ours must not need at run time, so it is compiled from its source. Where
+# that cannot be had it is used header-only, which adds three seconds to every file that formats a string.
+find_path(WD_FMT_SOURCE src/format.cc PATHS ${WD_DEPS}/apt/usr NO_DEFAULT_PATH DOC "A source tree of fmt")
+if(NOT WD_FMT_SOURCE AND WD_FETCH)
+  execute_process(COMMAND ${fetch_package} fmt-source)
+  find_path(WD_FMT_SOURCE src/format.cc PATHS ${WD_DEPS}/apt/usr NO_DEFAULT_PATH)
+endif()
+if(WD_FMT_SOURCE)
+  add_library(wd_fmt STATIC ${WD_FMT_SOURCE}/src/format.cc)
+  target_include_directories(wd_fmt SYSTEM PUBLIC ${WD_FMT_SOURCE}/include)
+  set_target_properties(wd_fmt PROPERTIES COMPILE_WARNING_AS_ERROR OFF EXPORT_COMPILE_COMMANDS OFF)
+  add_library(wd::fmt ALIAS wd_fmt)
 else()
+  wd_header_library(fmt fmt/format.h)
   target_compile_definitions(wd::fmt INTERFACE FMT_HEADER_ONLY)
 endif()
 

@@ -1,5 +1,5 @@
 LINT := $(DEPS)/lint/bin
-CPP_SOURCES = $(shell find cmake forge include problems src tests tools -type f -regextype egrep -regex '.*\.(c|cpp|h|hpp|cu|cuh)')
+CPP_SOURCES = $(shell find forge include problems src tests tools -type f -regextype egrep -regex '.*\.(c|cpp|h|hpp|cu|cuh)')
 
 .PHONY: lint lint-deps lint-format lint-python lint-tidy format check-blackwell
 
