@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "checkpoint/load.h"
 #include "command/command.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "messages.h"
 #include "run_input.h"
 

@@ -10,7 +10,7 @@
 #include "command/command.h"
 #include "format/formats.h"
 #include "layer_arguments.h"
-#include "moe/block.h"
+#include "ops/moe/block.h"
 #include "tune/space.h"
 #include "tune/stopwatch.h"
 

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "moe/arguments.h"
+#include "ops/arguments.h"
 
 namespace wd {
 

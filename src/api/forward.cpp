@@ -5,8 +5,8 @@
 #include "api/tuning.h"
 #include "base/error.h"
 #include "cpu/backend.h"
-#include "cuda/device.h"
-#include "moe/validate.h"
+#include "cuda/runtime/device.h"
+#include "ops/moe/validate.h"
 
 namespace wd {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "api/status.h"
 #include "base/error.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "format/formats.h"
 
 const char* wd_version(void) { return WD_VERSION; }

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "moe/validate.h"
+#include "ops/moe/validate.h"
 
 namespace wd {
 

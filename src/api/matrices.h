@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "format/quantize.h"
-#include "moe/arguments.h"
+#include "ops/arguments.h"
 
 namespace wd {
 

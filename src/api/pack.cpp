@@ -10,7 +10,7 @@
 #include "api/matrices.h"
 #include "api/status.h"
 #include "base/error.h"
-#include "cuda/pack.h"
+#include "cuda/weights/pack.h"
 #include "format/formats.h"
 
 namespace wd {

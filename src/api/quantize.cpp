@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "cpu/pack.h"
 #include "cpu/quantize.h"
-#include "cuda/pack.h"
-#include "cuda/quantize.h"
+#include "cuda/weights/pack.h"
+#include "cuda/weights/quantize.h"
 
 wd_status wd_quantized_layout(const wd_matrices* matrices, int32_t scale_dtype, wd_layout* layout) {
   return wd::guarded(

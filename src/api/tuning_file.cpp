@@ -7,7 +7,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/file.h"
 #include "format/formats.h"
-#include "moe/block.h"
+#include "ops/moe/block.h"
 
 namespace wd {
 namespace {

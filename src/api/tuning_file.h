@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "moe/tuning_table.h"
+#include "cuda/experts/tuning_table.h"
 
 namespace wd {
 

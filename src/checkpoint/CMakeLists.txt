@@ -1,4 +1,4 @@
-wd_library(wd_checkpoint wd_moe wd::json)
+wd_library(wd_checkpoint wd_ops wd::json)
 wd_test(checkpoint checkpoint wd_api)
 if(TARGET checkpoint_test)
   target_compile_definitions(checkpoint_test PRIVATE WD_SEEDS="${PROJECT_SOURCE_DIR}/tests/checkpoint/fuzz/seeds")

@@ -10,7 +10,7 @@
 #include "checkpoint/layer_kinds.h"
 #include "checkpoint/quantization.h"
 #include "format/formats.h"
-#include "moe/routing.h"
+#include "ops/moe/routing.h"
 
 namespace wd::checkpoint {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <warpdecode/warpdecode.h>
 
-#include "moe/block.h"
+#include "ops/moe/block.h"
 
 namespace wd::cpu {
 

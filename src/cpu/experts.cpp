@@ -7,7 +7,7 @@
 
 #include "cpu/pool.h"
 #include "cpu/steps.h"
-#include "moe/block.h"
+#include "ops/moe/block.h"
 
 namespace wd::cpu {
 namespace {

@@ -5,7 +5,7 @@
 #include "cpu/pool.h"
 #include "cpu/portable.h"
 #include "cpu/steps.h"
-#include "moe/block.h"
+#include "ops/moe/block.h"
 
 namespace wd::cpu {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "cpu/pool.h"
 #include "cpu/steps.h"
-#include "moe/routing.h"
+#include "ops/moe/routing.h"
 
 namespace wd::cpu {
 namespace {

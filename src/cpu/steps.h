@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "moe/views.h"
+#include "ops/moe/views.h"
 
 namespace wd::cpu {
 

@@ -1,12 +1,12 @@
-#include "moe/backend.h"
+#include "ops/moe/backend.h"
 
 #include "base/error.h"
-#include "cuda/check.h"
-#include "cuda/device.h"
-#include "cuda/launcher.h"
-#include "cuda/router.h"
-#include "moe/family.h"
-#include "moe/tuning_table.h"
+#include "cuda/experts/select.h"
+#include "cuda/experts/tuning_table.h"
+#include "cuda/router/launch.h"
+#include "cuda/runtime/check.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/launcher.h"
 
 namespace wd::cuda {
 namespace {

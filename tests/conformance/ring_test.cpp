@@ -1,7 +1,7 @@
 // Layers that the ring kernel can read: widths in whole steps of 32 columns. On other cards these run the tile kernels.
 #include <array>
 
-#include "moe/tuning.h"
+#include "cuda/experts/tuning.h"
 #include "support/fixture.h"
 #include "support/random.h"
 

@@ -10,7 +10,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/weights.h"
-#include "moe/reference.h"
+#include "ops/moe/reference.h"
 
 namespace {
 std::atomic<int64_t> allocations = 0;

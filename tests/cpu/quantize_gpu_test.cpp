@@ -2,7 +2,7 @@
 #include <random>
 
 #include "cpu/weights.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 
 namespace wd::cpu_test {
 namespace {

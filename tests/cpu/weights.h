@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "moe/validate.h"
+#include "ops/moe/validate.h"
 
 namespace wd::cpu_test {
 

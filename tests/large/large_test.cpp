@@ -1,7 +1,7 @@
 // Offsets past 32 bits, prefill-sized batches and full-sized experts, on the GPU.
 #include <algorithm>
 
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "support/cuda/streams.h"
 #include "support/fixture.h"
 #include "support/spread.h"

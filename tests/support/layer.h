@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "moe/views.h"
+#include "ops/moe/views.h"
 #include "support/weights.h"
 
 namespace wd::test {

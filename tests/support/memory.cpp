@@ -9,7 +9,7 @@
 #include <stdexcept>
 
 #include "base/numbers.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "support/gpu.h"
 #include "support/text.h"
 

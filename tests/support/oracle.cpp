@@ -8,8 +8,8 @@
 #include <thread>
 #include <unordered_map>
 
-#include "moe/reference.h"
-#include "moe/validate.h"
+#include "ops/moe/reference.h"
+#include "ops/moe/validate.h"
 #include "support/memory.h"
 #include "support/text.h"
 

@@ -8,8 +8,8 @@
 #include "base/cores.h"
 #include "base/error.h"
 #include "measure/comparison.h"
-#include "moe/reference.h"
-#include "moe/validate.h"
+#include "ops/moe/reference.h"
+#include "ops/moe/validate.h"
 
 namespace wd::bench {
 namespace {

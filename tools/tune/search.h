@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "moe/tuning.h"
+#include "cuda/experts/tuning.h"
 
 namespace wd::tune {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "moe/tuning.h"
+#include "cuda/experts/tuning.h"
 
 namespace wd::tune {
 

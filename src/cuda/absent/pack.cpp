@@ -1,4 +1,4 @@
-#include "cuda/pack.h"
+#include "cuda/weights/pack.h"
 
 #include "cuda/absent/refuse.h"
 

@@ -1,4 +1,4 @@
-#include "cuda/quantize.h"
+#include "cuda/weights/quantize.h"
 
 #include "cuda/absent/refuse.h"
 

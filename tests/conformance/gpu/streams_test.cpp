@@ -5,7 +5,7 @@
 
 #include <future>
 
-#include "cuda/check.h"
+#include "cuda/runtime/check.h"
 #include "support/fixture.h"
 #include "support/gpu.h"
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/check.h"
+#include "cuda/runtime/check.h"
 #include "support/text.h"
 
 namespace wd::test {

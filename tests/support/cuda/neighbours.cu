@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "cuda/check.h"
+#include "cuda/runtime/check.h"
 #include "support/cuda/streams.h"
 
 namespace wd::test {

@@ -1,0 +1,5 @@
+wd_library(wd_ops wd_format)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+target_sources(wd_ops PRIVATE ${sources})
+wd_hot_loops(wd_ops)
+wd_test(ops ops wd_test_support)
