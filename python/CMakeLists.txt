@@ -1,5 +1,6 @@
 # What the wheel holds besides the Python files. A wheel has no symbolic links, so the library goes in by its plain name.
 install(PROGRAMS $<TARGET_FILE:warpdecode> DESTINATION warpdecode RENAME libwarpdecode.so COMPONENT wheel)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION warpdecode COMPONENT wheel) # abi.py reads the headers
 install(TARGETS warpdecode_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
 
 # An environment may bring an older libstdc++ than the compiler's.

@@ -2,12 +2,15 @@
 #ifndef WARPDECODE_QUANTIZE_H_
 #define WARPDECODE_QUANTIZE_H_
 
-/* NOLINTBEGIN(modernize-*): this header is C. */
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
 #include <warpdecode/warpdecode.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The K of packed BF16 is a multiple of the first, and at most the second. */
+enum { WD_PACKED_STEP = 32, WD_MAX_PACKED_COLUMNS = 65535 };
 
 /* What a wd_projection holds: [E,N,K] weights in one format. */
 typedef struct wd_matrices {
@@ -87,6 +90,6 @@ WD_API wd_status wd_pack(const wd_context* context, const wd_matrices* matrices,
 #ifdef __cplusplus
 }
 #endif
-/* NOLINTEND(modernize-*) */
+/* NOLINTEND(modernize-*,performance-enum-size) */
 
 #endif /* WARPDECODE_QUANTIZE_H_ */

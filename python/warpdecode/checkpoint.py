@@ -93,7 +93,7 @@ class Checkpoint:
         info = abi.ModelInfo()
         abi.lib.wd_model_describe(self._model, info)
         self.family: str = info.family.decode()
-        self.moe_layers: tuple[int, ...] = tuple(info.moe_layers[: info.num_moe_layers])
+        self.moe_layers: tuple[int, ...] = tuple((ctypes.c_int32 * info.num_moe_layers).from_address(info.moe_layers))
         self.top_k: int = info.top_k
 
     def rules(self, layer: int) -> BlockRules:

@@ -16,6 +16,8 @@
 namespace wd {
 namespace {
 
+static_assert(WD_PACKED_STEP == Packed12Element::kStep && WD_MAX_PACKED_COLUMNS == kWidestPackedRow);
+
 constexpr int64_t kEntryBytes = sizeof(uint32_t);
 
 // Packing gains time only while exceptions are far rarer than it takes to gain memory; docs/packed.md has the times.
