@@ -41,6 +41,7 @@ else()
 endif()
 
 wd_header_library(json nlohmann/json.hpp)
+wd_header_library(rapidjson rapidjson/encodedstream.h) # for its reader of byte order marks
 wd_header_library(cli11 CLI/CLI.hpp)
 
 # warpforge must start on hosts that have neither: SQLite is static where it can be, and libcurl is opened on demand.

@@ -10,12 +10,13 @@ case $name in
   fmt) debs=(libfmt-dev) specs=(fmt=9.1) ;;
   fmt-source) WD_FETCH_FROM=fmt_source debs=(libfmt-dev) specs=(fmt=9.1) ;;
   json) debs=(nlohmann-json3-dev) specs=(nlohmann_json=3.12) ;;
+  rapidjson) debs=(rapidjson-dev) specs=(rapidjson=1.1) ;;
   cli11) debs=(libcli11-dev) specs=(cli11=2) ;;
   gtest) debs=(libgtest-dev libgmock-dev) specs=(gtest=1.14 gmock=1.14) ;;
   sqlite) debs=(libsqlite3-dev) specs=(libsqlite=3) ;;
   curl) debs=(libcurl4-openssl-dev) specs=(libcurl=8) ;;
   bubblewrap) debs=(bubblewrap) specs=(bubblewrap) ;;
-  *) die "usage: fetch-package.sh fmt|fmt-source|json|cli11|gtest|sqlite|curl|bubblewrap" ;;
+  *) die "usage: fetch-package.sh fmt|fmt-source|json|rapidjson|cli11|gtest|sqlite|curl|bubblewrap" ;;
 esac
 
 # The system's package lists may be missing or stale, and only root can refresh them. So keep lists of our own, in the

@@ -10,41 +10,13 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/unicode.h"
 
 namespace wd::forge {
 namespace {
 
 [[noreturn]] void fail_with_errno(const fs::path& path) {
   fail(ErrorKind::kBadFile, "{}: {}", path.string(), std::generic_category().message(errno));
-}
-
-void append_utf8(std::string& text, std::uint32_t point) {
-  if (point < 0x80) {
-    text += static_cast<char>(point);
-    return;
-  }
-  const int tail = 1 + static_cast<int>(point >= 0x800) + static_cast<int>(point >= 0x10000);
-  text += static_cast<char>((0xff80U >> tail) | (point >> (6 * tail)));
-  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80U | ((point >> (6 * i)) & 0x3fU));
-}
-
-// PowerShell and Notepad save this way.
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](std::size_t at) -> std::uint32_t {
-    const auto first = static_cast<std::uint8_t>(bytes[at]);
-    const auto second = static_cast<std::uint8_t>(bytes[at + 1]);
-    return big_endian ? (first << 8) | second : (second << 8) | first;
-  };
-  std::string text;
-  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    std::uint32_t point = unit(at);
-    if ((point & 0xfc00U) == 0xd800U && at + 3 < bytes.size()) {
-      at += 2;
-      point = 0x10000 + ((point & 0x3ffU) << 10) + (unit(at) & 0x3ffU);
-    }
-    append_utf8(text, point);
-  }
-  return text;
 }
 
 // A candidate may have taken away the permissions that removal needs.
@@ -82,9 +54,7 @@ std::string read_file(const fs::path& path, std::uint64_t max_bytes) {
 }
 
 std::string read_text(const fs::path& path) {
-  std::string text = read_file(path);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text[0] == '\xfe');
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  std::string text = to_utf8(read_file(path), path.string());
   std::size_t kept = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '\r' && text[i + 1] == '\n') continue;

@@ -1,28 +1,13 @@
 #include "checkpoint/text.h"
 
 #include <array>
-#include <cstdint>
+#include <utility>
 
 #include "base/error.h"
+#include "base/unicode.h"
 
 namespace wd::checkpoint {
 namespace {
-
-// JSON's \u escapes are UTF-16 units, so the parser does the rest.
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  std::string text;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    const uint32_t first = static_cast<uint8_t>(bytes[at]);
-    const uint32_t second = static_cast<uint8_t>(bytes[at + 1]);
-    const uint32_t unit = big_endian ? first << 8 | second : second << 8 | first;
-    if (unit < 0x80) {
-      text += static_cast<char>(unit);
-    } else {
-      text += fmt::format("\\u{:04x}", unit);
-    }
-  }
-  return text;
-}
 
 // The length of the string that opens `rest`, quotes included.
 size_t string_length(std::string_view rest) {
@@ -42,7 +27,7 @@ std::string_view python_number_at(std::string_view rest) {
 }  // namespace
 
 std::string strict_json(std::string text, const std::string& file) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text[0] == '\xfe');
+  text = to_utf8(std::move(text), file);
   std::string strict;
   strict.reserve(text.size());
   int depth = 0;
