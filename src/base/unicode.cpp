@@ -9,7 +9,7 @@ namespace wd {
 
 std::string to_utf8(std::string bytes, const std::string& file) {
   const size_t size = bytes.size();
-  bytes.append(4, '\0');  // the stream reads one code unit ahead
+  bytes.append(4, ' ');  // the stream reads one code unit ahead
   rapidjson::MemoryStream memory(bytes.data(), bytes.size());
   rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> input(memory);
   rapidjson::StringBuffer text;
