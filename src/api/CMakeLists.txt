@@ -17,4 +17,5 @@ set_target_properties(warpdecode PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION
 
 if(WD_TESTS)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/conformance conformance)
+  wd_test(step step wd_test_support)
 endif()

@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "format/formats.h"
+#include "ops/linear/reference.h"
 #include "ops/moe/routing.h"
 
 namespace wd {
@@ -25,27 +25,15 @@ double dot(const Vector& left, const Vector& right) {
   return std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
 }
 
-Vector project(wd_format format, const Matrix& matrix, int expert, const Vector& input) {
-  Vector output(matrix.rows);
-  with_codec(format, [&]<class Codec>(Codec) {
-    for (int row = 0; row < matrix.rows; ++row) {
-      double sum = matrix.bias_at(expert, row);
-      for (int k = 0; k < matrix.columns; ++k) sum += weight_at<Codec>(matrix, expert, row, k) * input[k];
-      output[row] = sum;
-    }
-  });
-  return output;
-}
-
 void add_expert(const Experts& experts, int expert, double weight, Vector x, Vector& y) {
   if (experts.weight_on_input) {
     for (double& value : x) value *= weight;
   }
-  Vector neurons = project(experts.format, experts.up, expert, x);
+  Vector neurons = reference_product(experts.format, experts.up, expert, x);
   const Vector gate =
-      experts.activation.gated() ? project(experts.format, experts.gate, expert, x) : Vector(neurons.size());
+      experts.activation.gated() ? reference_product(experts.format, experts.gate, expert, x) : Vector(neurons.size());
   for (size_t i = 0; i < neurons.size(); ++i) neurons[i] = experts.activation(gate[i], neurons[i]);
-  const Vector output = project(experts.format, experts.down, expert, neurons);
+  const Vector output = reference_product(experts.format, experts.down, expert, neurons);
   for (size_t i = 0; i < y.size(); ++i) y[i] += experts.weight_on_input ? output[i] : weight * output[i];
 }
 

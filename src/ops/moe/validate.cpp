@@ -1,55 +1,15 @@
 #include "ops/moe/validate.h"
 
 #include <cmath>
-#include <limits>
 
 #include "base/error.h"
-#include "ops/arguments.h"
 #include "ops/moe/routing.h"
+#include "ops/tensors.h"
 
 namespace wd {
 namespace {
 
-constexpr int64_t kMaxTokens = std::numeric_limits<int32_t>::max();
-
 enum class Depth : uint8_t { kShape, kTensors };
-
-void require_width(int32_t width, Field field) {
-  require_range(width, 8, WD_MAX_WIDTH, field);
-  require_multiple(width, 8, field);
-}
-
-Rows checked_rows(const void* data, int64_t stride, wd_dtype dtype, int64_t columns, Field field,
-                  const char* stride_name) {
-  const int64_t bytes = dtype_bytes(dtype);
-  require_pointer(data, bytes, field);
-  return {static_cast<uint8_t*>(const_cast<void*>(data)),
-          checked_stride(stride, columns * bytes, columns * bytes, bytes, {field.owner, stride_name}), dtype};
-}
-
-template <class T>
-const T* optional_array(const T* data, Field field) {
-  if (data != nullptr) require_pointer(data, sizeof(T), field);
-  return data;
-}
-
-wd_dtype bf16_by_default(int32_t dtype, Field field) { return checked_dtype(dtype, {WD_BF16, WD_F16, WD_F32}, field); }
-wd_dtype f32_by_default(int32_t dtype, Field field) { return checked_dtype(dtype, {WD_F32, WD_BF16, WD_F16}, field); }
-
-void require_known(int32_t value, int32_t last, Field field) {
-  if (value < 0 || value > last) fail(ErrorKind::kUnsupported, "{}.{} {} is unknown", field.owner, field.name, value);
-}
-
-Activation checked_activation(const wd_experts& given, const char* name) {
-  require_known(given.activation, WD_RELU2, {name, "activation"});
-  require(std::isfinite(given.alpha), "{}.alpha is {}; it must be finite", name, given.alpha);
-  require(std::isfinite(given.beta), "{}.beta is {}; it must be finite", name, given.beta);
-  require(given.limit >= 0, "{}.limit is {}; it must be positive, or 0 for none", name, given.limit);
-  return {.kind = static_cast<wd_activation>(given.activation),
-          .alpha = given.alpha == 0 ? 1 : given.alpha,
-          .beta = given.beta,
-          .limit = given.limit == 0 ? std::numeric_limits<float>::infinity() : given.limit};
-}
 
 Experts checked_experts(const wd_experts* pointer, const ExpertsNames& names, Depth depth) {
   const wd_experts given = read_sized(pointer, names.self);
@@ -63,7 +23,7 @@ Experts checked_experts(const wd_experts* pointer, const ExpertsNames& names, De
   experts.hidden = given.hidden;
   experts.intermediate = given.intermediate;
   experts.format = format.id;
-  experts.activation = checked_activation(given, names.self);
+  experts.activation = checked_activation(given.activation, given.alpha, given.beta, given.limit, names.self);
   experts.weight_on_input = given.weight_on_input != 0;
   if (depth == Depth::kShape) return experts;
 
@@ -169,20 +129,8 @@ void add_routing(Batch& batch, const wd_batch& given, bool may_be_null) {
 
 // In place is safe because a token's x is read in full before its y is written. So are columns of one wider tensor.
 void check_overlap(const Batch& batch, int hidden) {
-  const auto x = reinterpret_cast<intptr_t>(batch.x.data);
-  const auto y = reinterpret_cast<intptr_t>(batch.y.data);
-  const int64_t x_bytes = int64_t{hidden} * dtype_bytes(batch.x.dtype);
-  const int64_t y_bytes = int64_t{hidden} * dtype_bytes(batch.y.dtype);
-  if (batch.x.stride == batch.y.stride) {
-    const int64_t stride = batch.x.stride;
-    const int64_t gap = (((y - x) % stride) + stride) % stride;
-    if (x == y || (gap >= x_bytes && gap + y_bytes <= stride)) return;
-  }
-  const auto end = [&](intptr_t start, int64_t stride, int64_t bytes) {
-    return static_cast<double>(start + bytes) + static_cast<double>(batch.tokens - 1) * static_cast<double>(stride);
-  };
-  require(end(x, batch.x.stride, x_bytes) <= static_cast<double>(y) ||
-              end(y, batch.y.stride, y_bytes) <= static_cast<double>(x),
+  const bool same = batch.x.data == batch.y.data && batch.x.stride == batch.y.stride;
+  require(same || !overlap({batch.x, batch.tokens, hidden, {}}, {batch.y, batch.tokens, hidden, {}}),
           "batch.y overlaps batch.x without being the same tensor");
 }
 
