@@ -2,39 +2,37 @@ RESULTS ?= docs/results
 INTERPRETER := $(DEPS)/triton-interpreter
 BENCH := $(BUILD)/warpdecode bench
 COMMA := ,
-TARGET_MODELS := qwen3-next dsv3-tp8 mixtral
-OTHER_MODELS := gpt-oss-20b nemotron-nano gemma4-26b qwen3-30b-tp4 qwen3-235b-tp8 glm-4.5-air-tp4 kimi-k2.5-tp8
+MODELS := qwen3-next dsv3-tp8 mixtral
+OTHER_MODELS := gpt-oss-20b kimi-k2.5-tp8
 BENCH_PYTHON = WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python:bench$(1) $(PYTHON)
-REPORT_PYTHON = PYTHONPATH=bench $(if $(wildcard $(PYTHON)),$(PYTHON),python3)
 
 # $(call save_bench,NAME,ARGUMENTS). A run that fails leaves the earlier results in place.
 save_bench = $(BENCH) $(2) --device cuda --json > $(BUILD)/$(1).json && mv $(BUILD)/$(1).json $(RESULTS)/
 
-.PHONY: bench-report bench-measure bench-peers bench-designs bench-render peer-deps test-bench test-peers
+.PHONY: bench-report bench-measure bench-peers bench-render peer-deps test-bench test-peers
 
-bench-report: bench-measure bench-peers bench-designs bench-render ## Measure on the GPU, and write the docs' JSON, tables and plots
+bench-report: bench-measure bench-peers bench-render ## Measure on the GPU, and write the docs' JSON and plot
 
 bench-measure: all
 	mkdir -p $(RESULTS)
 	$(call save_bench,formats,qwen3-30b --format all --routing both)
-	$(call save_bench,models,$(TARGET_MODELS) --format bf16$(COMMA)fp8$(COMMA)mxfp4 --routing both)
+	$(call save_bench,models,$(MODELS) --format bf16$(COMMA)fp8$(COMMA)mxfp4 --routing both)
 	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
-	$(call save_bench,whole-blocks,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --block)
-	$(call save_bench,routers,qwen3-30b $(TARGET_MODELS) gpt-oss-20b --route)
+	$(call save_bench,whole-blocks,qwen3-30b $(MODELS) gpt-oss-20b --block)
+	$(call save_bench,routers,qwen3-30b $(MODELS) gpt-oss-20b --route)
 	$(call save_bench,invariance,qwen3-30b qwen3-next dsv3-tp8 --format bf16$(COMMA)fp8 --routing both --batch-invariant both)
 	$(call save_bench,invariance-packed,qwen3-30b --format bf16-packed --routing both --batch-invariant both)
 	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
 
 bench-peers: all peer-deps ## Time the library against other projects' kernels
 	mkdir -p $(RESULTS)
-	$(BENCH_PYTHON) -m peers --published $(PEERS_ARGS) --json $(BUILD)/peers.json
+	$(BENCH_PYTHON) -m peers --published decode $(PEERS_ARGS) --json $(BUILD)/peers.json
 	mv $(BUILD)/peers.json $(RESULTS)/
+	$(BENCH_PYTHON) -m peers --published batches --quick --finalists $(RESULTS)/peers.json --json $(BUILD)/batches.json
+	mv $(BUILD)/batches.json $(RESULTS)/
 
-bench-designs: all
-	$(REPORT_PYTHON) -m report.designs $(BUILD)/warpdecode $(RESULTS)
-
-bench-render: ## Redraw the docs' tables and plots from the saved JSON
-	$(REPORT_PYTHON) -m report $(RESULTS)
+bench-render: python-deps ## Redraw the plot and table of time against tokens from the saved JSON
+	PYTHONPATH=bench $(PYTHON) -m report $(RESULTS)/batches.json docs/performance.md
 
 peer-deps: python-deps
 	$(BENCH_PYTHON) -m peers.fetch

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import subprocess
@@ -19,15 +20,14 @@ from warpdecode import abi
 
 from . import monomoe_peer
 from .cases import PUBLISHED, Case
-from .contest import contest, succeeded
+from .contest import succeeded
 from .fetch import Package
-from .precompile import compile_on_gpu, compile_triton, gpu_architecture
-from .problem import SHAPES, Layers, Scope, Workload, suits
+from .method import MAX_TOKENS, REPLAYS, SHAPES
+from .precompile import ask_gpu, compile_sweeps
+from .problem import Scope, suits
 from .registry import LIBRARY, PEERS
-from .sweep import EarlierSweeps
-from .timing import REPLAYS, settle
-
-_MAX_TOKENS = 16384
+from .schedule import time_all
+from .sweep import Effort
 
 
 def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
@@ -40,14 +40,14 @@ def _list_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
 
 
 def _token_counts(text: str) -> tuple[int, ...]:
-    if not all(word.isdecimal() and 1 <= int(word) <= _MAX_TOKENS for word in text.split(",")):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers from 1 to {_MAX_TOKENS}")
+    if not all(word.isdecimal() and 1 <= int(word) <= MAX_TOKENS for word in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers from 1 to {MAX_TOKENS}")
     return tuple(int(word) for word in text.split(","))
 
 
-def _earlier_sweeps(path: str) -> EarlierSweeps:
+def _rows(path: str) -> list[Row]:
     try:
-        return EarlierSweeps(load(Path(path))["rows"])
+        return list(load(Path(path))["rows"])
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -69,11 +69,18 @@ def _parser() -> argparse.ArgumentParser:
     for flag, scope, added in (("--from-logits", Scope.TOP_K, "top-k"), ("--block", Scope.BLOCK, "the whole router")):
         about = f"include {added}, for the kernels that can"
         scopes.add_argument(flag, action="store_const", dest="scope", const=scope, default=Scope.EXPERTS, help=about)
-    parser.add_argument("--published", action="store_true", help="the docs' models, formats and batches instead")
+    parser.add_argument(
+        "--published",
+        nargs="?",
+        const="decode",
+        choices=PUBLISHED,
+        help="a set of the docs' models, formats and batches instead",
+    )
+    parser.add_argument("--quick", action="store_true", help="try only each peer's own choices, and earlier winners")
     parser.add_argument(
         "--finalists",
-        type=_earlier_sweeps,
-        default=EarlierSweeps(),
+        type=_rows,
+        default=[],
         metavar="FILE",
         help="time only the finalists of the sweeps in this earlier report",
     )
@@ -84,12 +91,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    """Adds `cases`, and `contests`: each peer with each case that it takes."""
+    """Adds `effort`, `cases`, and `contests`: each peer with each case that it takes."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    options.effort = Effort(options.finalists, options.quick)
     batches = (options.tokens, tuple(options.routing), options.scope)
     asked = [Case(model, format, *batches) for model, format in itertools.product(options.model, options.format)]
-    options.cases = PUBLISHED if options.published else asked
+    options.cases = PUBLISHED[options.published] if options.published else asked
     options.contests = [(peer, case) for case in options.cases for peer in options.peers if PEERS[peer].takes(case)]
     for case in options.cases:
         if not suits(case.shape, case.format):
@@ -106,15 +114,21 @@ def _packages(options: argparse.Namespace) -> list[Package]:
     return [package for peer, _ in options.contests for package in PEERS[peer].packages]
 
 
+@functools.cache
+def _gpu_name() -> str:
+    return ask_gpu("name")
+
+
 def _save(options: argparse.Namespace, rows: list[Row]) -> None:
     report = {
         "version": 1,
+        "device": _gpu_name(),
         "warpdecode": abi.lib.wd_version().decode(),
-        "device": torch.cuda.get_device_name(),
         **{package.name: package.version for package in _packages(options)},
         "triton": triton.__version__,
         "torch": torch.__version__,
         "replays": REPLAYS,
+        "quick": options.quick,
         "rows": rows,
     }
     partial = options.json.with_name(f"{options.json.name}.partial")
@@ -122,41 +136,25 @@ def _save(options: argparse.Namespace, rows: list[Row]) -> None:
     partial.replace(options.json)
 
 
-def _time_case(options: argparse.Namespace, case: Case, rows: list[Row]) -> None:
-    device = torch.device("cuda")
-    layers = Layers(case.shape, case.format, device, torch.cuda.get_device_properties(device).L2_cache_size)
-    settle()
-    peers = [LIBRARY, *(peer for peer, its_case in options.contests if its_case is case)]
-    for routing, tokens in itertools.product(case.routings, case.tokens):
-        found = contest(peers, case, Workload(layers, tokens, routing, scope=case.scope), options.finalists)
-        rows += found
-        times = ", ".join(f"{row['kernel']} {row['microseconds']:.1f}" for row in found if "microseconds" in row)
-        print(f"{case.model} {case.format} {routing} {tokens}: {times}", file=sys.stderr)
-        if options.json:
-            _save(options, rows)
-
-
 def compile_all(options: argparse.Namespace) -> None:
     print("compiling the peers' kernels", file=sys.stderr)
     start = time.monotonic()
-    in_triton = [(peer, case) for peer, case in options.contests if PEERS[peer].in_triton]
-    kernels = compile_triton(in_triton, options.finalists, options.arch or gpu_architecture())
-    print(f"{kernels} Triton kernels are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
-    for peer, case in options.contests:
-        if peer == "monomoe":
-            with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the timed run reports it
-                monomoe_peer.build()
-        elif PEERS[peer].pipeline and not PEERS[peer].in_triton and torch.cuda.device_count():
-            compile_on_gpu(peer, case, options.finalists)
-    print(f"all are ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
+    architecture = options.arch or int(ask_gpu("compute_cap").replace(".", ""))
+    kernels = compile_sweeps(options.contests, options.effort, architecture)
+    if any(peer == "monomoe" for peer, _ in options.contests):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the timed run reports it
+            monomoe_peer.build()
+    print(f"they are ready after {time.monotonic() - start:.0f} s, {kernels} of them in Triton", file=sys.stderr)
 
 
-def time_all(options: argparse.Namespace) -> list[Row]:
+def measure(options: argparse.Namespace) -> list[Row]:
     rows: list[Row] = []
-    with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        for case in options.cases:
-            torch.cuda.empty_cache()
-            _time_case(options, case, rows)
+    for found in time_all(options.cases, options.contests, options.effort):
+        rows += found
+        times = ", ".join(f"{row['kernel']} {row['microseconds']:.1f}" for row in found if "microseconds" in row)
+        print(*(found[0][name] for name in ("model", "format", "routing", "tokens")), times, file=sys.stderr)
+        if options.json:
+            _save(options, rows)
     return rows
 
 
@@ -165,7 +163,7 @@ def main() -> int:
     compile_all(options)
     if options.compile_only:
         return 0
-    rows = time_all(options)
+    rows = measure(options)
     print(tables(rows))
     return 0 if succeeded(rows) else 1
 

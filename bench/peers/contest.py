@@ -1,4 +1,4 @@
-"""Runs every kernel on one workload. The rows have the fields of `warpdecode bench --json`."""
+"""Runs one kernel on one workload. The rows have the fields of `warpdecode bench --json`."""
 
 import dataclasses
 import functools
@@ -6,16 +6,17 @@ import math
 import traceback
 from collections.abc import Iterator
 
+import torch
+
 from report.results import Row
 
 from .cases import Case
+from .isolation import summary
+from .method import MAX_RELATIVE_ERROR, MIN_COSINE, read_floor
 from .problem import Workload
 from .registry import LIBRARY, PEERS
-from .sweep import PEER_ERROR_LIMIT, EarlierSweeps, sweep
-from .timing import Entry, read_floor, time_calls
-
-MAX_RELATIVE_ERROR = 3e-3
-MIN_COSINE = 0.999996
+from .sweep import PEER_ERROR_LIMIT, Effort, sweep
+from .timing import Entry, time_calls
 
 
 def _measured(peer: str, entry: Entry, workload: Workload) -> Row:
@@ -33,44 +34,46 @@ def _measured(peer: str, entry: Entry, workload: Workload) -> Row:
     return row | {name: value if math.isfinite(value) else None for name, value in figures.items()} | {"passed": passed}
 
 
-def _entries(name: str, case: Case, workload: Workload, earlier: EarlierSweeps) -> Iterator[Entry]:
+def _entries(name: str, case: Case, workload: Workload, effort: Effort) -> Iterator[Entry]:
     peer = PEERS[name]
     if not peer.pipeline:
         yield from peer.module().entries(workload)
         return
-    pipeline, variants = peer.pipeline_of(workload), peer.module().variants(case.shape, case.format, workload.tokens)
-    best = sweep(workload, earlier.lineup(name, case, workload.routing, workload.tokens, variants), pipeline.run)
+    pipeline = peer.pipeline_of(workload)
+    lineups = effort.lineups(name, case, workload.routing, workload.tokens)
+    best = sweep(workload, lineups, pipeline.run, effort.quick)
     tuning = f"gate/up {best.first}; down {best.second}"
-    yield Entry(name, functools.partial(pipeline.run, best.first, best.second), tuning, best.finalists)
-    if hasattr(pipeline, "gemms_alone"):
+    finalists = None if effort.quick else best.finalists
+    yield Entry(name, functools.partial(pipeline.run, best.first, best.second), tuning, finalists)
+    if hasattr(pipeline, "gemms_alone") and not effort.quick:
         gemms = functools.partial(pipeline.gemms_alone, best.first, best.second)
         yield Entry(f"{name}-gemms-alone", gemms, tuning, complete=False)
 
 
-def _rows_of(peer: str, entries: Iterator[Entry], workload: Workload) -> Iterator[Row]:
+def refusal(peer: str, reason: str) -> Row:
+    return {"kernel": peer, "refused": reason, "passed": False}
+
+
+def rows_of(peer: str, case: Case, workload: Workload, effort: Effort) -> Iterator[Row]:
+    """Raises only if the peer has left the GPU unusable."""
     try:
-        for entry in entries:
+        for entry in _entries(peer, case, workload, effort):
             yield _measured(peer, entry, workload)
     except Exception as error:  # the other kernels' results are still wanted
         traceback.print_exc(limit=-4)
-        yield {"kernel": peer, "refused": f"{type(error).__name__}: {error}".splitlines()[0], "passed": False}
+        yield refusal(peer, summary(error))
+    torch.randn(1, device=workload.layers.device).item()  # a broken capture disables the generator too
 
 
-def contest(peers: list[str], case: Case, workload: Workload, earlier: EarlierSweeps) -> list[Row]:
-    layers = workload.layers
-    common = {
-        "model": case.model,
-        "routing": workload.routing,
-        **({case.scope.value: True} if case.scope.value else {}),
-        **dataclasses.asdict(layers.shape),
-        "format": layers.format,
-        "tokens": workload.tokens,
-        "bytes": workload.distinct_bytes(),
-        "floor_microseconds": read_floor(workload),
+def common_fields(workload: Workload) -> Row:
+    size = workload.distinct_bytes()
+    return {
+        **dataclasses.asdict(workload.layers.shape),
+        "bytes": size,
+        "floor_microseconds": read_floor(int(size), workload.copies, workload.calls),
         "calls": workload.calls,
-        "layers": len(layers.copies),
+        "layers": workload.copies,
     }
-    return [common | row for peer in peers for row in _rows_of(peer, _entries(peer, case, workload, earlier), workload)]
 
 
 def succeeded(rows: list[Row]) -> bool:

@@ -7,32 +7,48 @@ from torch import Tensor
 from .problem import FP8_BLOCK
 
 _FP8_LARGEST = tl.constexpr(448.0)
+_MANY_RUNS = 4096  # about as many warps as an H100 holds at once
+_LARGE_PROGRAM = 1024  # values
 
 
 @triton.jit
-def _store_group(values: tl.tensor, out: tl.tensor, scales: tl.tensor | None, WIDTH: tl.constexpr) -> None:
-    """Stores this program's run of WIDTH values: as they are, or as FP8 under one scale."""
-    group = tl.program_id(0)
+def _places(RUNS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The numbers of this program's runs of WIDTH values, as a column; and the places within a run, as a row."""
+    return tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def _store(
+    values: tl.tensor, out: tl.tensor, scales: tl.tensor | None, RUNS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Stores this program's runs: as they are, or as FP8 under one scale each."""
+    runs, places = _places(RUNS, WIDTH)
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) / _FP8_LARGEST
-        tl.store(scales + group, scale)
+        scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-10) / _FP8_LARGEST
+        tl.store(scales + runs, scale)
         values = tl.clamp(values / scale, -_FP8_LARGEST, _FP8_LARGEST)
-    tl.store(out + group * WIDTH + tl.arange(0, WIDTH), values.to(out.dtype.element_ty))
+    tl.store(out + runs * WIDTH + places, values.to(out.dtype.element_ty))
 
 
 @triton.jit
-def _quantize(x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr) -> None:
-    _store_group(tl.load(x + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)).to(tl.float32), out, scales, WIDTH)
+def _quantize(x: tl.tensor, out: tl.tensor, scales: tl.tensor, RUNS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    runs, places = _places(RUNS, WIDTH)
+    _store(tl.load(x + runs * WIDTH + places).to(tl.float32), out, scales, RUNS, WIDTH)
 
 
 @triton.jit
 def _swiglu(
-    gate_up: tl.tensor, out: tl.tensor, scales: tl.tensor | None, NEURONS: tl.constexpr, WIDTH: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor | None,
+    NEURONS: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * WIDTH
-    gates = gate_up + first + first // NEURONS * NEURONS + tl.arange(0, WIDTH)
+    runs, places = _places(RUNS, WIDTH)
+    gates = gate_up + runs * WIDTH + runs // (NEURONS // WIDTH) * NEURONS + places
     gate, up = tl.load(gates).to(tl.float32), tl.load(gates + NEURONS).to(tl.float32)
-    _store_group(gate * tl.sigmoid(gate) * up, out, scales, WIDTH)
+    _store(gate * tl.sigmoid(gate) * up, out, scales, RUNS, WIDTH)
 
 
 @triton.jit
@@ -42,17 +58,19 @@ def _sum_slots(
     weights: tl.tensor | None,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
+    RUNS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * WIDTH
-    terms = slots + first // HIDDEN * TOP_K * HIDDEN + first % HIDDEN + tl.arange(0, WIDTH)
-    total = tl.zeros([WIDTH], tl.float32)
+    runs, places = _places(RUNS, WIDTH)
+    tokens = runs // (HIDDEN // WIDTH)
+    terms = slots + runs * WIDTH + tokens * ((TOP_K - 1) * HIDDEN) + places
+    total = tl.zeros([RUNS, WIDTH], tl.float32)
     for slot in tl.static_range(TOP_K):
         term = tl.load(terms + slot * HIDDEN).to(tl.float32)
         if weights is not None:
-            term *= tl.load(weights + first // HIDDEN * TOP_K + slot)
+            term *= tl.load(weights + tokens * TOP_K + slot)
         total += term
-    _store_group(total, out, None, WIDTH)
+    _store(total, out, None, RUNS, WIDTH)
 
 
 @triton.jit
@@ -80,13 +98,23 @@ def _run_width(columns: int) -> int:
     return min(columns & -columns, 256)
 
 
+def _launch(kernel: triton.JITFunction, out: Tensor, width: int, *arguments: Tensor | int | None) -> None:
+    """A warp for each run is quickest in a small batch. In a large one, starting the programs would set the pace."""
+    runs = out.numel() // width
+    each = _LARGE_PROGRAM // width
+    if runs < _MANY_RUNS or runs % each:
+        kernel[(runs,)](*arguments, 1, width, num_warps=1)
+    else:
+        kernel[(runs // each,)](*arguments, each, width, num_warps=4)
+
+
 def quantize(x: Tensor, out: Tensor, scales: Tensor) -> None:
-    _quantize[(scales.numel(),)](x, out, scales, FP8_BLOCK, num_warps=1)
+    _launch(_quantize, out, FP8_BLOCK, x, out, scales)
 
 
 def swiglu(gate_up: Tensor, out: Tensor, scales: Tensor | None) -> None:
     width = _run_width(out.shape[1]) if scales is None else FP8_BLOCK
-    _swiglu[(out.numel() // width,)](gate_up, out, scales, out.shape[1], width, num_warps=1)
+    _launch(_swiglu, out, width, gate_up, out, scales, out.shape[1])
 
 
 def top_k(logits: Tensor, ids: Tensor, weights: Tensor) -> None:
@@ -97,5 +125,4 @@ def top_k(logits: Tensor, ids: Tensor, weights: Tensor) -> None:
 
 def sum_slots(slots: Tensor, out: Tensor, weights: Tensor | None = None) -> None:
     _, slot_count, hidden = slots.shape
-    width = _run_width(hidden)
-    _sum_slots[(out.numel() // width,)](slots, out, weights, hidden, slot_count, width, num_warps=1)
+    _launch(_sum_slots, out, _run_width(hidden), slots, out, weights, hidden, slot_count)

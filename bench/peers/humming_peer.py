@@ -14,7 +14,8 @@ from torch import Tensor
 
 from . import glue_kernels
 from .fetch import HUMMING
-from .problem import FP8_BLOCK, MX_BLOCK, Layers, Matrices, Shape, Workload
+from .method import Shape
+from .problem import FP8_BLOCK, MX_BLOCK, Layers, Matrices, Workload
 from .sorting import assignments
 
 _INDEXED = json.dumps({"gemm_type": "indexed"})
@@ -34,6 +35,11 @@ class Variant:
 
     def __str__(self) -> str:
         return f"as for {self.tokens} tokens" + (", overlapped" if self.overlap else "")
+
+
+def defaults(shape: Shape, format: str, tokens: int) -> list[Variant]:
+    """Its own choice, overlapped in the small batches where that pays."""
+    return [Variant(tokens, overlap=tokens <= 16)]
 
 
 def variants(shape: Shape, format: str, tokens: int) -> list[Variant]:

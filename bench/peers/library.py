@@ -15,6 +15,7 @@ from .problem import Layers, Matrices, Scope, Workload
 from .timing import Call, Entry
 
 _PACKED = "bf16-packed"
+_MOST_DECODE_TOKENS = 64
 
 Planes = dict[str, Tensor]  # of one projection, by their names in the C ABI
 Weights = list[tuple[Planes, Planes]]  # gate/up and down, for each copy of the layer
@@ -105,10 +106,11 @@ def entries(workload: Workload) -> Iterator[Entry]:
     layers = workload.layers
     stored = [(_planes(layer.gate_up), _planes(layer.down)) for layer in layers.copies]
     yield Entry("warpdecode", _call(workload, layers.format, stored))
-    # Not the one to compare with: most peers' first kernels start only when the kernel before them has ended.
-    yield Entry("warpdecode-overlap", _call(workload, layers.format, stored, overlap_launch=True))
-    if layers.format != "mxfp4":  # 4 bits take the same kernels either way
-        yield Entry("warpdecode-invariant", _call(workload, layers.format, stored, batch_invariant=True))
+    if workload.tokens <= _MOST_DECODE_TOKENS:
+        # Not the one to compare with: most peers' first kernels start only when the kernel before them has ended.
+        yield Entry("warpdecode-overlap", _call(workload, layers.format, stored, overlap_launch=True))
+        if layers.format != "mxfp4":  # 4 bits take the same kernels either way
+            yield Entry("warpdecode-invariant", _call(workload, layers.format, stored, batch_invariant=True))
     if layers.format == "bf16":
         packed = _packed(layers)
         expert_bytes = sum(tensor.nbytes for planes in packed[0] for tensor in planes.values()) / layers.shape.experts

@@ -5,8 +5,6 @@ Its sources are built with the flags of FlashInfer's own JIT, and called through
 
 import functools
 import importlib
-import os
-import shutil
 import subprocess
 import weakref
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .fetch import FLASHINFER, TVM_FFI
+from .fetch import FLASHINFER, TVM_FFI, nvcc
 from .problem import Layers, Workload
 from .timing import Entry
 
@@ -32,11 +30,10 @@ def build() -> Path:
     """Needs nvcc, and no GPU."""
     library = FLASHINFER.folder / "monomoe.so"
     if not library.exists():
-        nvcc = shutil.which("nvcc") or Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin" / "nvcc"
         sources = [FLASHINFER.folder / "monomoe" / name for name in ("monomoe_binding.cu", "src/moe_tma.cu")]
         includes = [f"-I{FLASHINFER.folder}/include", f"-I{TVM_FFI.folder}/tvm_ffi/include"]
         partial = library.with_suffix(".partial")
-        subprocess.run([nvcc, *_FLAGS, *includes, *sources, "-lcuda", "-o", partial], check=True)
+        subprocess.run([nvcc(), *_FLAGS, *includes, *sources, "-lcuda", "-o", partial], check=True)
         partial.replace(library)
     return library
 

@@ -1,18 +1,18 @@
 """Compiles the sweep's kernels ahead of the timing, on every core.
 
 Triton's need no GPU: each worker runs the peer's own launches on tensors that have no storage, and stops each launch
-after its compilation.
+after its compilation. CuTe DSL's are exported.
 """
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -22,12 +22,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 
-from .cases import Case
-from .problem import Layer, Layers, Shape, Workload
+from report.results import grouped
+
+from .method import Shape
+from .problem import Layer, Layers, Workload
 from .registry import PEERS
-from .sweep import EarlierSweeps, Variant
+from .schedule import PATIENCE_SECONDS, Contest
+from .sweep import Effort, Variant
 
 _compiled: set[str] = set()
+
+Pair = tuple[Variant, Variant]
 
 
 class _OnGpu(torch.Tensor):
@@ -72,50 +77,68 @@ def _pipeline(peer: str, shape: Shape, format: str, tokens: int) -> Any:
     return PEERS[peer].pipeline_of(Workload(layers, tokens, "uniform", least_calls=1))
 
 
-def _compile(peer: str, shape: Shape, format: str, variant: Variant, token_counts: list[int]) -> set[str]:
+def _compile(peer: str, shape: Shape, format: str, pair: Pair, token_counts: Iterable[int]) -> set[str]:
     try:
-        for tokens in token_counts:
-            _pipeline(peer, shape, format, tokens).run(variant, variant, 0)
+        if hasattr(PEERS[peer].module(), "build"):
+            PEERS[peer].module().build(shape, *pair)
+        else:
+            for tokens in token_counts:
+                _pipeline(peer, shape, format, tokens).run(*pair, 0)
     except Exception as error:  # the timed run meets it again, and reports it
-        print(f"{peer} did not compile {variant}: {error!r}", file=sys.stderr)
+        print(f"{peer} did not compile {pair}: {error!r}", file=sys.stderr)
     return _compiled
 
 
-def gpu_architecture() -> int:
-    """Asks nvidia-smi, because a process that has touched CUDA cannot fork workers."""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    return int(subprocess.check_output(query, text=True).split()[0].replace(".", ""))
+def ask_gpu(field: str) -> str:
+    """Through nvidia-smi, because a process that has touched CUDA cannot fork workers."""
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).splitlines()[0]
 
 
-def _contenders(peer: str, case: Case, earlier: EarlierSweeps) -> Iterator[tuple[Variant, int]]:
-    """Each variant that the sweep will run, with its batch size."""
-    for routing, tokens in itertools.product(case.routings, case.tokens):
-        variants = PEERS[peer].module().variants(case.shape, case.format, tokens)
-        for variant in dict.fromkeys(itertools.chain(*earlier.lineup(peer, case, routing, tokens, variants))):
-            yield variant, tokens
-
-
-def compile_on_gpu(peer: str, case: Case, earlier: EarlierSweeps) -> None:
-    """For a peer that asks the GPU what to compile. One call of each kind then compiles its small kernels."""
-    variants = list(dict.fromkeys(variant for variant, _ in _contenders(peer, case, earlier)))
-    try:
-        layers = Layers(case.shape, case.format, torch.device("cuda"))
-        pipeline = PEERS[peer].pipeline_of(Workload(layers, 1, "uniform", least_calls=1))
-        pipeline.compile(variants)
-        for variant in variants:
-            pipeline.run(variant, variant, 0)
-    except Exception as error:  # the timed run meets it again, and reports it
-        print(f"{peer} did not compile for {case.model}: {error!r}", file=sys.stderr)
-
-
-def compile_triton(contests: Iterable[tuple[str, Case]], earlier: EarlierSweeps, architecture: int) -> int:
-    """Returns the number of kernels."""
-    tasks: dict[tuple[str, Shape, str, Variant], list[int]] = {}
+def _pairs(contests: Iterable[Contest], effort: Effort) -> dict[tuple[str, Shape, str, Pair], set[int]]:
+    """Runs that between them launch every variant of the sweeps, each with its batch sizes."""
+    found: dict[tuple[str, Shape, str, Pair], set[int]] = {}
     for peer, case in contests:
-        for variant, tokens in _contenders(peer, case, earlier):
-            tasks.setdefault((peer, case.shape, case.format, variant), []).append(tokens)
+        for routing, tokens in case.batches():
+            for firsts, seconds in effort.lineups(peer, case, routing, tokens):
+                for index in range(max(len(firsts), len(seconds))):
+                    pair = firsts[index % len(firsts)], seconds[index % len(seconds)]
+                    found.setdefault((peer, case.shape, case.format, pair), set()).add(tokens)
+    return found
+
+
+def _compile_on_gpu(contests: list[Contest], effort: Effort) -> None:
+    """For one layer of a peer that asks the GPU what to compile. A call of each size compiles its small kernels."""
+    peer, case = contests[0]
+    runs = [(tokens, pair) for (*_, pair), counts in _pairs(contests, effort).items() for tokens in counts]
+    layers = Layers(case.shape, case.format, torch.device("cuda"))
+    variants = dict.fromkeys(variant for _, pair in runs for variant in pair)
+    PEERS[peer].pipeline_of(Workload(layers, 1, "uniform", least_calls=1)).compile(variants)
+    for tokens, own in grouped(runs, lambda run: run[0]).items():
+        pipeline = PEERS[peer].pipeline_of(Workload(layers, tokens, "uniform", least_calls=1))
+        for _, pair in own:
+            pipeline.run(*pair, 0)
+    torch.cuda.synchronize()
+
+
+def compile_sweeps(contests: list[Contest], effort: Effort, architecture: int) -> int:
+    """Returns the number of Triton kernels. What fails here, the timed run meets again and reports."""
+    swept = [(peer, case) for peer, case in contests if PEERS[peer].pipeline]
     triton.runtime.cache.triton_key()  # hashes the whole compiler: once, not once a worker
-    workers, fork = len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
+    fork = multiprocessing.get_context("fork")
+    on_gpu = [one for one in swept if not PEERS[one[0]].compiles_without_gpu and torch.cuda.device_count()]
+    by_layer = grouped(on_gpu, lambda one: (one[0], one[1].model, one[1].format)).values()
+    processes = [fork.Process(target=_compile_on_gpu, args=(own, effort), daemon=True) for own in by_layer]
+    for process in processes:
+        process.start()
+
+    workers = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(workers, fork, _compile_in_place_of_launching, (architecture,)) as pool:
+        tasks = _pairs((one for one in swept if PEERS[one[0]].compiles_without_gpu), effort)
         futures = [pool.submit(_compile, *task, counts) for task, counts in tasks.items()]
-        return len(set().union(*(future.result() for future in futures)))
+        kernels = set().union(*(future.result() for future in futures if not future.exception()))
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+    return len(kernels)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 import warpdecode
 
+from . import method
+from .method import Shape
+
 FP8_BLOCK = 128
 MX_BLOCK = 32
-LEAST_CALLS = 16
-CHECKED_TOKENS = 4
-COLD_CACHE_MULTIPLE = 4
+CHECKED_TOKENS = 8
 _PACKED_SHARE = 0.75  # of BF16's bytes, which the library reads once it has packed them
 _TILT = 12.0  # what a token gains in the logits of the experts drawn for it, whose deviation is about 1
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -29,24 +30,6 @@ class Scope(enum.Enum):
     EXPERTS = ""
     TOP_K = "from_logits"
     BLOCK = "block"  # the router's matmul, and top-k
-
-
-@dataclass(frozen=True)
-class Shape:
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-
-
-SHAPES = {
-    "qwen3-30b": Shape(2048, 768, 128, 8),
-    "qwen3-next": Shape(2048, 512, 512, 10),
-    "qwen3.5-35b": Shape(2048, 512, 256, 8),
-    "dsv3-tp8": Shape(7168, 256, 256, 8),
-    "mixtral": Shape(4096, 14336, 8, 2),
-    "gpt-oss-20b": Shape(2880, 2880, 32, 4),
-}
 
 
 @dataclass(frozen=True)
@@ -121,15 +104,19 @@ class Layers:
     """Copies of one random layer: enough that, taken in turn, none is still in a cache of `cache_bytes`."""
 
     def __init__(self, shape: Shape, format: str, device: torch.device, cache_bytes: int = 0) -> None:
-        self.shape, self.format, self.device = shape, format, device
+        self.shape, self.format, self.device, self._cache_bytes = shape, format, device, cache_bytes
         self.activation = GPT_OSS_ACTIVATION if format == "mxfp4" else warpdecode.Activation()
         torch.manual_seed(0)
         gate_up = _random_matrices((shape.experts, 2 * shape.intermediate, shape.hidden), format, device)
         down = _random_matrices((shape.experts, shape.hidden, shape.intermediate), format, device)
         self.expert_bytes = gate_up.expert_bytes() + down.expert_bytes()
-        fewest_bytes = shape.top_k * self.expert_bytes * (_PACKED_SHARE if format == "bf16" else 1)
-        others = math.ceil(COLD_CACHE_MULTIPLE * cache_bytes / fewest_bytes)
+        others = self.copies_for(shape.top_k) - 1
         self.copies = [Layer(gate_up, down), *(Layer(gate_up.clone(), down.clone()) for _ in range(others))]
+
+    def copies_for(self, experts: int) -> int:
+        """How many keep calls cold that each read that many experts."""
+        size = experts * self.expert_bytes * (_PACKED_SHARE if self.format == "bf16" else 1)
+        return 1 + math.ceil(method.COLD_CACHE_MULTIPLE * self._cache_bytes / size)
 
     @functools.cached_property
     def routers(self) -> list[Tensor]:
@@ -146,24 +133,28 @@ class Layers:
         return fused[:, :half], fused[:, half:]
 
 
+def _distinct(ids: Tensor) -> int:
+    return int(ids.flatten().bincount().count_nonzero())
+
+
 class Workload:
     """Calls with different tokens and routing. Each takes the next copy of the layer."""
 
     def __init__(
-        self, layers: Layers, tokens: int, routing: str, least_calls: int = LEAST_CALLS, scope: Scope = Scope.EXPERTS
+        self, layers: Layers, tokens: int, routing: str, least_calls: int = 0, scope: Scope = Scope.EXPERTS
     ) -> None:
         self.layers, self.tokens, self.routing, self.scope = layers, tokens, routing, scope
-        shape, copies = layers.shape, len(layers.copies)
-        self.calls = math.ceil(least_calls / copies) * copies
-        self.fewest_calls = min(self.calls, math.ceil(CHECKED_TOKENS / copies) * copies)  # that are cold, and checked
-        random = torch.Generator().manual_seed(tokens)
-        ranks = torch.randperm(shape.experts, generator=random) + 1.0
-        odds = 1 / ranks if routing == "skewed" else torch.ones(shape.experts)
-        ids = torch.multinomial(odds.expand(self.calls * tokens, -1), shape.top_k, generator=random)
-        self.host_ids = ids.view(self.calls, tokens, shape.top_k).int()
-        weights = (0.5 + torch.rand(self.host_ids.shape, generator=random)) / shape.top_k
+        shape, least_calls = layers.shape, least_calls or method.least_calls(tokens)
+        draw = functools.cache(functools.partial(method.draw_routing, shape, routing, tokens))
+        self.copies = layers.copies_for(min(_distinct(draw(call)[0]) for call in range(least_calls)))
+        self.calls = math.ceil(least_calls / self.copies) * self.copies
+        self._checked_calls = min(self.calls, math.ceil(CHECKED_TOKENS / tokens))
+        # The fewest that are cold and checked, and long enough to time.
+        self.fewest_calls = math.ceil(max(self._checked_calls, least_calls / 4) / self.copies) * self.copies
+        self.host_ids, weights = map(torch.stack, zip(*map(draw, range(self.calls)), strict=True))
         self.logits: list[Tensor] = []
         if scope is Scope.TOP_K:
+            random = torch.Generator().manual_seed(tokens)
             logits = -torch.rand((self.calls, tokens, shape.experts), generator=random).bfloat16()
             chosen = (4 * shape.top_k * weights).log().bfloat16()  # above 0, and so above the others
             self.logits = [
@@ -190,36 +181,39 @@ class Workload:
         self.host_ids = torch.stack(self.ids).cpu()
 
     def copy_of(self, call: int) -> int:
-        return call % len(self.layers.copies)
+        return call % self.copies
 
     def layer(self, call: int) -> Layer:
         return self.layers.copies[self.copy_of(call)]
 
     def distinct_bytes(self) -> float:
         router_bytes = self.layers.routers[0].nbytes if self.scope is Scope.BLOCK else 0
-        return sum(len(ids.unique()) for ids in self.host_ids) / self.calls * self.layers.expert_bytes + router_bytes
+        return sum(map(_distinct, self.host_ids)) / self.calls * self.layers.expert_bytes + router_bytes
 
     @functools.cached_property
-    def checked_calls(self) -> int:
-        """The first calls, with enough tokens between them."""
-        return min(self.calls, math.ceil(CHECKED_TOKENS / self.tokens))
+    def _checked_rows(self) -> Tensor:
+        rows = self._checked_calls * self.tokens
+        return torch.linspace(0, rows - 1, min(rows, CHECKED_TOKENS)).round().long().to(self.layers.device)
+
+    def _sample(self, calls: list[Tensor]) -> Tensor:
+        """Tokens of the first calls, evenly spread from the first place to the last."""
+        return torch.cat(calls[: self._checked_calls])[self._checked_rows]
 
     @functools.cached_property
     def reference(self) -> Tensor:
-        """The float64 outputs of the checked calls, one after another."""
-        layer, count = self.layers.copies[0], self.checked_calls
-        x, weights = torch.cat(self.x[:count]).double(), torch.cat(self.weights[:count]).double()
-        ids = torch.cat(self.ids[:count])
+        """The float64 outputs of the sampled tokens."""
+        layer, ids = self.layers.copies[0], self._sample(self.ids)
+        x, weights = self._sample(self.x).double(), self._sample(self.weights).double()
         y = torch.zeros_like(x)
-        for expert in self.host_ids[:count].unique().tolist():
+        for expert in ids.unique().tolist():
             neurons = self.layers.activation(*self.layers.gate_and_up(layer.gate_up.project(expert, x)))
             y += (weights * (ids == expert)).sum(1, keepdim=True) * layer.down.project(expert, neurons)
         return y
 
     def errors(self, outputs: list[Tensor]) -> tuple[float, float]:
-        """Relative L2 error and cosine. Both are NaN if any call's output is not finite."""
+        """Relative L2 error and cosine. Both are NaN if any output, sampled or not, is not finite."""
         if not torch.cat(outputs).isfinite().all():
             return math.nan, math.nan
-        actual, expected = torch.cat(outputs[: self.checked_calls]).double().flatten(), self.reference.flatten()
+        actual, expected = self._sample(outputs).double().flatten(), self.reference.flatten()
         cosine = actual @ expected / (actual.norm() * expected.norm())
         return float((actual - expected).norm() / expected.norm()), float(cosine)

@@ -12,16 +12,17 @@ from .problem import Scope
 
 @dataclass(frozen=True)
 class Peer:
-    """Its module has `entries(workload)`, or else `variants(shape, format, tokens)` and the class named `pipeline`.
+    """Its module has `entries(workload)`, or else the class named `pipeline`.
 
-    That class is made from a workload, and has `run(first, second, index)` for the variants of its two GEMMs.
+    That class is made from a workload, and has `run(first, second, index)` for the variants of its two GEMMs. Functions
+    of (shape, format, tokens) list those: `variants` and `defaults`, or `lineups` if not every two go together.
     """
 
     module_name: str
     formats: tuple[str, ...]
     packages: tuple[Package, ...] = ()
     pipeline: str = ""
-    in_triton: bool = False  # so its sweep can be compiled without a GPU
+    compiles_without_gpu: bool = False
     scopes: tuple[Scope, ...] = (Scope.EXPERTS,)
     optional: bool = True  # its failure is reported, and does not fail the run
 
@@ -43,11 +44,12 @@ PEERS = {
         ("bf16", "fp8"),
         (VLLM,),
         "Pipeline",
-        in_triton=True,
+        compiles_without_gpu=True,
         scopes=(Scope.EXPERTS, Scope.BLOCK),
         optional=False,
     ),
-    "triton_kernels": Peer("triton_kernels_peer", ("mxfp4",), (VLLM,), "Pipeline", in_triton=True),
+    "flashinfer": Peer("flashinfer_peer", ("bf16",), (FLASHINFER, TVM_FFI), "Pipeline", compiles_without_gpu=True),
+    "triton_kernels": Peer("triton_kernels_peer", ("mxfp4",), (VLLM,), "Pipeline", compiles_without_gpu=True),
     "humming": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Pipeline"),
     "humming-a8": Peer("humming_peer", ("fp8", "mxfp4"), (HUMMING,), "Fp8InputPipeline"),
     "monomoe": Peer("monomoe_peer", ("fp8",), (FLASHINFER, TVM_FFI), scopes=(Scope.TOP_K,)),

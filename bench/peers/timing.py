@@ -1,6 +1,6 @@
 """The method of `warpdecode bench`, for kernels launched from Python."""
 
-import ctypes
+import gc
 import itertools
 import statistics
 import time
@@ -10,12 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warpdecode import abi
+from .method import REPLAYS
 
-from .problem import Workload
-
-REPLAYS = 7
-_SETTLING_SECONDS = 0.3
+_SETTLING_SECONDS = 0.2
 
 # Enqueues one call of a workload on the current stream, and returns its output.
 Call = Callable[[int], Tensor]
@@ -52,21 +49,16 @@ def time_calls(call: Call, calls: int, replays: int = REPLAYS) -> tuple[float, l
     return 1e3 * milliseconds / calls, outputs
 
 
-def settle() -> None:
-    """Times taken just after gigabytes were freed and allocated have come out a fifth too long."""
-    torch.cuda.synchronize()
-    time.sleep(_SETTLING_SECONDS)
+def gpu() -> torch.device:
+    """Leaves the default stream, which cannot be captured."""
+    if torch.cuda.current_stream() == torch.cuda.default_stream():
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.device("cuda")
 
 
-def read_floor(workload: Workload) -> float:
-    """Microseconds, from the same code as `warpdecode bench` uses."""
-    floor = ctypes.CDLL(str(abi.library_path().parent / "libwd_floor.so")).wd_read_floor
-    floor.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_int]
-    floor.restype = ctypes.c_double
-    size = int(workload.distinct_bytes())
-    pool = torch.empty(len(workload.layers.copies) * (size // 4 + 64), device=workload.layers.device).normal_()
-    torch.cuda.synchronize()
-    microseconds = float(floor(pool.data_ptr(), pool.nbytes, size, workload.calls, REPLAYS))
-    if microseconds < 0:
-        raise RuntimeError("the floor could not be measured")
-    return microseconds
+def free_memory(if_over: float = 0) -> None:
+    """What finished graphs and layers hold, if torch has reserved more than that share of the card."""
+    if torch.cuda.memory_reserved() > if_over * torch.cuda.get_device_properties(0).total_memory:
+        gc.collect()
+        torch.cuda.empty_cache()
+        time.sleep(_SETTLING_SECONDS)  # times taken just after gigabytes were freed come out a fifth too long

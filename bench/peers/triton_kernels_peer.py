@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from .fetch import VLLM
-from .problem import Layers, Matrices, Shape, Workload
+from .method import Shape
+from .problem import Layers, Matrices, Workload
 
 
 @functools.cache
@@ -32,10 +33,15 @@ class Variant:
         return f"warps={self.warps} split_k={self.split_k} stages={self.stages or 'default'}"
 
 
+def defaults(shape: Shape, format: str, tokens: int) -> list[Variant]:
+    """vLLM's choice, and the narrower tile that mostly beats it."""
+    return [Variant(8, 1), Variant(4, 1)]
+
+
 def variants(shape: Shape, format: str, tokens: int) -> list[Variant]:
-    """vLLM's choice comes first. Splitting K helps only while there are too few tiles to fill the GPU."""
+    """Splitting K helps only while there are too few tiles to fill the GPU."""
     splits = [Variant(4, 2), Variant(4, 4)] if tokens * shape.top_k <= 32 else []
-    return [Variant(8, 1), Variant(4, 1), Variant(8, 1, 3), Variant(4, 1, 3), *splits]
+    return [*defaults(shape, format, tokens), Variant(8, 1, 3), Variant(4, 1, 3), *splits]
 
 
 def _reordered(matrices: Matrices, warps: int) -> tuple[Any, Any]:

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import glue_kernels, vllm_source
-from .problem import FP8_BLOCK, Matrices, Scope, Shape, Workload
+from .method import Shape
+from .problem import FP8_BLOCK, Matrices, Scope, Workload
 from .sorting import assignments
 
 _COMPUTE_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -71,6 +72,26 @@ _SWEEP = {
         Tile(16, 128, 128, 4, 3, tma=False),
     ],
 }
+# For batches in which an expert has many tokens.
+_LARGE_SWEEP = {
+    "bf16": [
+        Tile(32, 128, 128, 4, 3),
+        Tile(64, 128, 64, 4, 4),
+        Tile(64, 256, 64, 8, 4),
+        Tile(128, 128, 64, 8, 4),
+        Tile(128, 256, 64, 8, 3),
+        Tile(128, 256, 64, 8, 4),
+    ],
+    "fp8": [
+        Tile(16, 128, 128, 4, 3),
+        Tile(32, 128, 128, 4, 3),
+        Tile(64, 128, 128, 4, 3),
+        Tile(64, 128, 128, 4, 4),
+        Tile(128, 128, 128, 8, 3),
+        Tile(128, 128, 128, 8, 4),
+    ],
+}
+_MOST_SMALL_TOKENS = 128
 
 
 def _shipped_tile(config: dict[str, int], format: str) -> Tile:
@@ -81,10 +102,16 @@ def _shipped_tile(config: dict[str, int], format: str) -> Tile:
     return dataclasses.replace(tile, k=min(k, FP8_BLOCK), tma=bool(config.get("USE_TMA", True)))
 
 
+def defaults(shape: Shape, format: str, tokens: int) -> list[Tile]:
+    """vLLM's default comes first. In a large batch the tiles for half the tokens follow, as they pad less."""
+    batches = [tokens, tokens // 2] if tokens > _MOST_SMALL_TOKENS else [tokens]
+    configs = [config for batch in batches for config in vllm_source.shipped_configs(shape, format, batch)]
+    return list(dict.fromkeys(_shipped_tile(config, format) for config in configs))
+
+
 def variants(shape: Shape, format: str, tokens: int) -> list[Tile]:
-    """vLLM's default comes first."""
-    shipped = [_shipped_tile(config, format) for config in vllm_source.shipped_configs(shape, format, tokens)]
-    found = list(dict.fromkeys([*shipped, *_SWEEP[format]]))
+    others = _LARGE_SWEEP if tokens > _MOST_SMALL_TOKENS else _SWEEP
+    found = list(dict.fromkeys([*defaults(shape, format, tokens), *others[format]]))
     if 4 * tokens * shape.top_k <= shape.experts or tokens == 1:
         found += [dataclasses.replace(tile, unsorted=True) for tile in found]
     return found

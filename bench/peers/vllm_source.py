@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from .fetch import VLLM
-from .problem import FP8_BLOCK, Shape
+from .method import Shape
+from .problem import FP8_BLOCK
 
 _FUNCTIONS = {
     "utils.py": {"enable_swap_ab"},
@@ -72,6 +73,8 @@ def functions() -> SimpleNamespace:
 
 def _is_for(path: Path, format: str) -> bool:
     fp8 = f"dtype=fp8_w8a8,block_shape=[{FP8_BLOCK},{FP8_BLOCK}]"
+    if path.stem.endswith("_down"):  # for the path on sorted activations
+        return False
     return fp8 in path.name if format == "fp8" else "dtype=" not in path.name
 
 

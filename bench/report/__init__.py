@@ -1,1 +1,1 @@
-"""Turns saved benchmark results into the tables and plots of the docs."""
+"""Turns the peer benchmark's results into tables and a plot."""

@@ -1,58 +1,49 @@
-"""Writes README.md and a plot for each JSON report in a folder: python -m report FOLDER"""
+"""Draws a report of `python -m peers` beside it, and puts that plot and its table into a page."""
 
 import argparse
+import os
+import re
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
+from .curves import LABELS
 from .plot import plot
-from .results import load
-from .summary import peers_section, targets_section
-from .table import escaped, tables
-from .targets import Standing, standings
+from .results import Row, is_valid, load
+from .table import escaped, overview
 
-_INTRODUCTION = """# Benchmark results
-
-`make bench-report` writes this page; [Benchmarks](../benchmarks.md) gives the method. Times are microseconds a layer.
-A peer's time is followed by its ratio to ours, in bold where the peer is faster."""
-_PACKAGES = ("warpdecode", "vllm", "humming-kernels", "flashinfer-python", "triton", "torch")
+PLOT = "time-against-tokens.svg"
+_START, _END = "<!-- make bench-render writes from here -->", "<!-- to here -->"
 
 
-def _scope(report: dict[str, Any]) -> str:
-    if report.get("route"):
-        return "the router and top-k alone, against the floor of the router's bytes"
-    if report.get("block"):
-        return "the whole block, with its router"
-    weights = f", on the weights of {Path(report['weights']).name}" if "weights" in report else ""
-    return f"the experts, with routing supplied unless a table's title says otherwise{weights}"
+def _not_timed(rows: list[Row]) -> str:
+    timed = {row["kernel"] for row in rows if is_valid(row)}
+    missing = [label for kernel, label in LABELS.items() if kernel not in timed]
+    return f" Not timed: {'; '.join(missing)}." if missing else ""
 
 
-def _section(path: Path, report: dict[str, Any], judged: list[Standing]) -> str:
-    versions = [f"{name} {report[name]}" for name in _PACKAGES if name in report]
-    setting = escaped(f"{report.get('device')}; {', '.join(versions)}. Timed: {_scope(report)}.")
-    links = f"[Raw JSON]({quote(path.name)}).\n\n![Time against tokens]({quote(path.stem)}.svg)"
-    return f"## {escaped(path.stem)}\n\n{setting} {links}\n\n{tables(report['rows'], judged)}"
-
-
-def render(folder: Path) -> None:
-    reports = {path: load(path) for path in sorted(folder.glob("*.json"))}
-    if not reports:
-        raise ValueError(f"{folder} holds no JSON reports")
-    files = {path.with_suffix(".svg"): plot(report["rows"]) for path, report in reports.items()}
-    judged = standings(list(reports.values()))
-    sections = targets_section(judged)
-    sections += [part for report in reports.values() for part in peers_section(report["rows"])]
-    sections += [_section(path, report, judged) for path, report in reports.items()]
-    files[folder / "README.md"] = "\n\n".join([_INTRODUCTION, *sections]) + "\n"
-    for path, text in files.items():
-        path.write_text(text, encoding="utf-8")
+def render(source: Path, page: Path) -> None:
+    report, text = load(source), page.read_text(encoding="utf-8")
+    marked = re.search(f"{_START}(.*?){_END}", text, re.DOTALL)
+    if not marked:
+        raise ValueError(f"{page} lacks the lines {_START} and {_END}")
+    picture = source.with_name(PLOT)
+    to_picture, to_source = (quote(os.path.relpath(path, page.parent)) for path in (picture, source))
+    parts = [
+        f"![Time against tokens]({to_picture})",
+        overview(report["rows"]),
+        f"{escaped(str(report.get('device')))}; [every row]({to_source}).{_not_timed(report['rows'])}",
+    ]
+    picture.write_text(plot(report["rows"]), encoding="utf-8")
+    page.write_text("\n\n".join([text[: marked.start(1)], *parts, text[marked.end(1) :]]), encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m report", description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("page", type=Path)
+    options = parser.parse_args()
     try:
-        render(parser.parse_args().folder)
+        render(options.report, options.page)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{error}\n")
 

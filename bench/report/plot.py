@@ -1,98 +1,56 @@
-"""Time against tokens, on logarithmic axes, with the floor drawn in. Plain SVG text stays small in the docs."""
+"""Time against tokens for each layer, above a strip that shows where a peer is faster."""
 
-import itertools
+import io
 import math
-from dataclasses import dataclass
-from html import escape
 
-from .results import Row, grouped, is_valid, layer_of, series_of
+import matplotlib
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import LogLocator
 
-_WIDTH, _HEIGHT, _COLUMNS, _LEGEND_HEIGHT = 300, 250, 3, 30
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, _WIDTH - 14, 24, _HEIGHT - 40
+from .curves import LABELS, OURS, Curves, layers_of
+from .results import Row
+
+_COLUMNS = 3
 # For colour blindness: Okabe and Ito's, with Paul Tol's wine in place of their yellow.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#000000")
-_LABEL_WIDTH = 16
-_FLOOR_STYLE = 'stroke="#555" stroke-dasharray="4 3"'
-# They would hide the lines that they lie next to, or stretch the axis.
-_ONLY_IN_TABLES = ("warpdecode-overlap", "warpdecode-invariant", "vllm-gemms-alone", "batched_mm")
-
-Points = list[tuple[float, float]]
+_COLOURS = dict(zip(LABELS, ("#0072b2", "#56b4e9", "#d55e00", "#882255", "#009e73", "#cc79a7", "#e69f00"), strict=True))
+# Text stays text, and the same rows give the same file.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "warpdecode", "font.size": 8, "text.parse_math": False}
 
 
-@dataclass(frozen=True)
-class LogAxis:
-    low: float
-    high: float
-    start: float
-    end: float
+def _panel(figure: SubFigure, title: str, routings: dict[str, Curves]) -> None:
+    times, lead = figure.subplots(2, sharex=True, height_ratios=[3, 1.3])
+    routing, first = next(iter(routings.items()))
+    times.plot(*zip(*first.floor.items(), strict=True), "--", color="0.4", linewidth=1, label="read floor")
+    for name, curve in first.kernels.items():
+        width, layer = (2, 3) if name == OURS else (1, 2)
+        style = {"color": _COLOURS[name], "linewidth": width, "zorder": layer, "label": LABELS[name]}
+        times.plot(list(curve), list(curve.values()), ".-", markersize=3, **style)
+    times.set(title=f"{title}, {routing}", ylabel="microseconds", yscale="log")
+    times.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    times.yaxis.set_major_formatter("{x:,g}")
+    times.yaxis.set_minor_formatter("")
+    times.legend(fontsize=7, frameon=False)
 
-    def __call__(self, value: float) -> float:
-        share = 0.5 if self.low == self.high else math.log(value / self.low) / math.log(self.high / self.low)
-        return round(self.start + share * (self.end - self.start), 1)
-
-    def ticks(self) -> list[float]:
-        decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        return [
-            tick for power in decades for digit in (1, 2, 5) if self.low <= (tick := digit * 10**power) <= self.high
-        ]
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle", extra: str = "") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}"{extra}>{escape(text)}</text>'
-
-
-def _polyline(points: Points, style: str) -> str:
-    # The first point is repeated so that a line of one point still shows.
-    return f'<polyline points="{" ".join(f"{x},{y}" for x, y in [points[0], *points])}" fill="none" {style}/>'
-
-
-def _spaced(values: list[int], axis: LogAxis) -> list[int]:
-    """Those whose labels have room."""
-    kept = values[:1]
-    for value in values:
-        if axis(value) - axis(kept[-1]) >= _LABEL_WIDTH:
-            kept.append(value)
-    return kept
-
-
-def _panel(title: str, rows: list[Row], styles: dict[str, str]) -> list[str]:
-    floor = {row["tokens"]: row["floor_microseconds"] for row in rows}
-    times = [*floor.values(), *(row["microseconds"] for row in rows)]
-    x, y = LogAxis(min(floor), max(floor), _LEFT, _RIGHT), LogAxis(min(times) / 1.2, max(times) * 1.2, _BOTTOM, _TOP)
-    middle = (_LEFT + _RIGHT) / 2
-    parts = [_text(middle, _TOP - 8, title, extra=' font-weight="bold"'), _text(middle, _BOTTOM + 30, "tokens")]
-    parts.append(_text(-(_TOP + _BOTTOM) / 2, 14, "microseconds", extra=' transform="rotate(-90)"'))
-    for tick in y.ticks():
-        parts.append(_polyline([(_LEFT, y(tick)), (_RIGHT, y(tick))], 'stroke="#ddd"'))
-        parts.append(_text(_LEFT - 5, y(tick) + 4, f"{tick:g}", "end"))
-    parts += [_text(x(tokens), _BOTTOM + 15, str(tokens)) for tokens in _spaced(sorted(floor), x)]
-    parts.append(_polyline(sorted((x(tokens), y(time)) for tokens, time in floor.items()), _FLOOR_STYLE))
-    for name, own in grouped(rows, series_of).items():
-        parts.append(_polyline(sorted((x(row["tokens"]), y(row["microseconds"])) for row in own), styles[name]))
-    return parts
-
-
-def _legend(styles: dict[str, str]) -> tuple[list[str], int]:
-    parts, left = [], _LEFT
-    for name, style in {**styles, "floor": _FLOOR_STYLE}.items():
-        parts += [_polyline([(left, 14), (left + 20, 14)], style), _text(left + 25, 18, name, "start")]
-        left += 45 + 7 * len(name)
-    return parts, left
+    for (name, curves), line in zip(routings.items(), (".-", ".:"), strict=False):
+        lead.plot(list(curves.lead()), list(curves.lead().values()), line, color=_COLOURS[OURS], label=name)
+    low, high = lead.get_ylim()
+    low, high = min(low, 0.8), max(high, 1.2)
+    lead.axhspan(low, 1, color="#d55e00", alpha=0.15, linewidth=0, label="we lose")
+    lead.set(xlabel="tokens", ylabel="fastest peer / ours", ylim=(low, high))
+    lead.set_xscale("log", base=2)
+    lead.xaxis.set_major_formatter("{x:,g}")
+    lead.legend(fontsize=6, frameon=False, ncols=3, loc="upper right")
+    for axes in (times, lead):
+        axes.grid(color="0.9")
 
 
 def plot(rows: list[Row]) -> str:
-    """One panel for each layer, under the first routing that was measured."""
-    rows = [row for row in rows if is_valid(row) and row["kernel"] not in _ONLY_IN_TABLES]
-    rows = [row for row in rows if row["routing"] == rows[0]["routing"]]
-    colours = zip(grouped(rows, series_of), itertools.cycle(_COLOURS))
-    styles = {name: f'stroke="{colour}" stroke-width="2" stroke-linecap="round"' for name, colour in colours}
-    panels = grouped(rows, layer_of)
-    parts, legend_width = _legend(styles)
-    for index, (title, own) in enumerate(panels.items()):
-        corner = (index % _COLUMNS * _WIDTH, _LEGEND_HEIGHT + index // _COLUMNS * _HEIGHT)
-        parts += [f'<g transform="translate{corner}">', *_panel(title, own, styles), "</g>"]
-    width = max(legend_width, min(len(panels), _COLUMNS) * _WIDTH)
-    height = _LEGEND_HEIGHT + math.ceil(len(panels) / _COLUMNS) * _HEIGHT
-    size = f'width="{width}" height="{height}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
-    return "\n".join([start, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
+    """As SVG. The times are those of the first routing measured."""
+    layers = layers_of(rows)
+    columns, lines = min(len(layers), _COLUMNS), math.ceil(len(layers) / _COLUMNS)
+    with matplotlib.rc_context(_STYLE), io.StringIO() as text:
+        figure = Figure(figsize=(3.7 * columns, 3.9 * lines), layout="constrained")
+        for panel, layer in zip(figure.subfigures(lines, columns, squeeze=False).flat, layers.items(), strict=False):
+            _panel(panel, *layer)
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        return text.getvalue()

@@ -1,4 +1,4 @@
-"""The rows of `warpdecode bench --json` and of the peer benchmark."""
+"""The rows of the peer benchmark."""
 
 import json
 from collections.abc import Callable, Hashable, Iterable
@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 _NEEDED = ("model", "format", "routing", "tokens", "kernel")
-_SCOPES = {"from_logits": "with top-k", "block": "whole block"}  # of the peer benchmark's rows
+_SCOPES = {"from_logits": "with top-k", "block": "whole block"}
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -35,29 +35,7 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def is_ours(row: Row) -> bool:
-    return row["kernel"] in ("auto", "scalar", "tile") or str(row["kernel"]).startswith("warpdecode")
-
-
-def is_default(row: Row) -> bool:
-    """The library as a user gets it."""
-    return row["kernel"] in ("auto", "warpdecode") and not row.get("tuning") and not row.get("batch_invariant")
-
-
-def is_four_bits(row: Row) -> bool:
-    return str(row["format"]).startswith(("mxfp4", "nvfp4", "int4"))
-
-
-def is_rival(row: Row) -> bool:
-    """A peer that computes the whole layer."""
-    return not is_ours(row) and not row["kernel"].endswith("-gemms-alone")
-
-
-def series_of(row: Row) -> str:
-    """A peer's tuning changes from row to row and is a result; the library's is part of what was asked for."""
-    name = "warpdecode" if row["kernel"] == "auto" else str(row["kernel"])
-    if row.get("batch_invariant"):
-        name += " invariant"
-    return f"{name} {row['tuning']}" if is_ours(row) and row.get("tuning") else name
+    return str(row["kernel"]).startswith("warpdecode")
 
 
 def layer_of(row: Row) -> str:

@@ -6,7 +6,3 @@ else()
   target_sources(wd_measure PRIVATE absent/cuda_device.cpp)
 endif()
 wd_test(measure measure wd_measure)
-
-add_library(wd_floor MODULE export/floor.cpp)
-target_link_libraries(wd_floor PRIVATE wd_measure)
-target_link_options(wd_floor PRIVATE LINKER:--exclude-libs,ALL)

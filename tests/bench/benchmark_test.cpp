@@ -117,6 +117,29 @@ TEST(Benchmark, PackedWeightsCountTheirRecordsAndTheirList) {
   std::remove(settings.weights_file.c_str());
 }
 
+TEST(Benchmark, ALonePackedLayerHasAFloorWhenEveryExpertIsRead) {
+  HostDevice device;
+  Model model = plain_model(256, 128, 4, 4);
+  model.experts.format = WD_FORMAT_BF16_PACKED;
+  Sample sample = gaussian_sample(size_t{128} * 31, 0.1F, 1);
+  for (size_t i = 0; i < sample.size(); i += 32) sample[i] = 0x0101;
+  Settings settings = settings_for({1});
+  settings.weights_file = testing::TempDir() + "bench_lone_" + std::to_string(getpid());
+  std::ofstream(settings.weights_file).write(reinterpret_cast<const char*>(sample.data()), 2 * std::ssize(sample));
+  const Timing timing = timing_of(rows_of(device, model, settings).at(0));
+  std::remove(settings.weights_file.c_str());
+  EXPECT_GT(timing.bytes, LayerPool(device, model, false, 0, sample).memory().size());
+  EXPECT_EQ(timing.floor_microseconds, HostDevice::kReadTime);
+}
+
+TEST(Benchmark, ALargeBatchTakesFewerCallsAndIsStillChecked) {
+  HostDevice device;
+  const std::vector<Row> rows = rows_of(device, plain_model(128, 64, 2, 1), settings_for({300, 1}));
+  EXPECT_EQ(timing_of(rows.at(0)).calls, 4);
+  EXPECT_EQ(timing_of(rows.at(1)).calls, 16);
+  EXPECT_NEAR(error_of(rows.at(0)), 2.35e-3, 5e-4);
+}
+
 TEST(Benchmark, ABlockAlsoCountsItsRouterAndSharedExpert) {
   HostDevice device;
   Model model = small_model();

@@ -30,14 +30,15 @@ template <class Pool>
 class Timer {
  public:
   Timer(const Pool& pool, const Settings& settings)
-      : pool_(&pool),
-        settings_(&settings),
-        repeats_{round_up(settings.repeats.calls, pool.layers()), settings.repeats.replays} {
+      : pool_(&pool), settings_(&settings), repeats_{calls_for(1), settings.repeats.replays} {
     // For some milliseconds after a large pool gives way to the next, a GPU's memory is about 15% slower.
     if (settings.device == WD_DEVICE_CUDA) std::this_thread::sleep_for(std::chrono::milliseconds(200));
   }
 
-  [[nodiscard]] int calls() const { return repeats_.calls; }
+  [[nodiscard]] int calls_for(int tokens) const {
+    return round_up(least_calls(settings_->repeats, tokens), pool_->layers());
+  }
+  void set_calls(int calls) { repeats_.calls = calls; }
 
   [[nodiscard]] std::vector<double> times_of(const std::function<void(int)>& call) const {
     return pool_->device().time(repeats_, call);
@@ -55,11 +56,19 @@ class Timer {
 
  private:
   double floor_of(size_t bytes) {
-    if (!floors_.contains(bytes)) {
-      floors_[bytes] =
-          measure::read_floor(pool_->device(), pool_->memory(), bytes, repeats_, settings_->overlap_launch);
+    if (floors_.contains(bytes)) return floors_[bytes];
+    measure::Device& device = pool_->device();
+    std::span<const uint8_t> memory = pool_->memory();
+    // Exception lists lie outside the pool, so a call on all of a lone layer's packed experts reads more than it holds.
+    measure::Memory larger(nullptr, nullptr);
+    if (bytes > memory.size()) {
+      larger = device.allocate(bytes);
+      for (size_t done = 0; done < bytes; done += memory.size()) {
+        device.copy(larger.get() + done, memory.data(), std::min(memory.size(), bytes - done));
+      }
+      memory = {larger.get(), bytes};
     }
-    return floors_[bytes];
+    return floors_[bytes] = measure::read_floor(device, memory, bytes, repeats_, settings_->overlap_launch);
   }
 
   const Pool* pool_;
@@ -73,7 +82,7 @@ void run_router(measure::Device& device, const Layer& layer, const Settings& set
   const RouterPool pool(device, layer.model, settings.seed);
   Timer timer(pool, settings);
   for (const int tokens : settings.tokens) {
-    const RouterWorkload workload(pool, tokens, measure::random_bits(~settings.seed, 0));
+    const RouterWorkload workload(pool, tokens, token_seed(settings.seed));
     for (const Variant& variant : settings.variants) {
       const wd_context context = context_of(settings, variant);
       Row row{layer, Routing::kUniform, tokens, variant, {}, {}, {}};
@@ -113,11 +122,12 @@ void run(measure::Device& device, const Layer& layer, const Settings& settings,
   const LayerPool pool(device, layer.model, settings.whole_block, settings.seed, sample);
   Timer timer(pool, settings);
   for (const Routing routing : settings.routings) {
-    const TokenSource source(pool, routing, measure::random_bits(~settings.seed, 0));
+    const TokenSource source(pool, routing, token_seed(settings.seed));
     std::optional<ErrorCheck> check;
-    if (settings.check) check.emplace(pool, source, timer.calls());
+    if (settings.check) check.emplace(pool, source, timer.calls_for(1));
     for (const int tokens : settings.tokens) {
-      const Workload workload(pool, source, timer.calls(), tokens);
+      const Workload workload(pool, source, timer.calls_for(tokens), tokens);
+      timer.set_calls(workload.calls());
       for (const Variant& variant : settings.variants) {
         const wd_context context = context_of(settings, variant);
         Row row{layer, routing, tokens, variant, {}, {}, {}};

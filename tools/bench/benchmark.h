@@ -3,6 +3,7 @@
 
 #include <warpdecode/warpdecode.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -17,6 +18,15 @@
 namespace wd::bench {
 
 constexpr int kMaxTokens = 16384;
+constexpr measure::Repeats kGpuRepeats{.calls = 16, .replays = 7};
+
+// The calls of one replay, before they are rounded up to whole rounds of the layers. Many calls hide the cost of
+// starting a replay, which a large batch does by itself.
+constexpr int least_calls(measure::Repeats repeats, int tokens) {
+  return std::min(repeats.calls, std::max(4, 1024 / tokens));
+}
+
+inline uint64_t token_seed(uint64_t seed) { return measure::random_bits(~seed, 0); }
 
 struct Layer {
   std::string name;
@@ -35,7 +45,7 @@ struct Settings {
   std::vector<int> tokens;
   std::vector<Routing> routings{Routing::kUniform};
   std::vector<Variant> variants{Variant{}};
-  measure::Repeats repeats{.calls = 16, .replays = 7};  // calls are rounded up to whole rounds of the layers
+  measure::Repeats repeats = kGpuRepeats;
   bool whole_block = false;
   bool router_alone = false;
   bool overlap_launch = false;

@@ -97,6 +97,7 @@ Accuracy ErrorCheck::of(const Workload& workload) const {
   }
   measure::Comparison comparison;
   for (const Sample& sample : samples_) {
+    if (sample.call >= workload.calls()) break;
     const uint16_t* row = &outputs[workload.row_of_first_token(sample.call) * sample.y.size()];
     for (size_t column = 0; column < sample.y.size(); ++column) {
       comparison.add(bf16_to_float(row[column]), sample.y[column]);

@@ -23,8 +23,8 @@ struct Accuracy {
 // Replaces the token's routing with the router's. False for a near-tie, which FP32 may settle the other way.
 bool route_exactly(const wd_router& router, Token& token);
 
-// The float64 result for token 0 of the first few calls. Those tokens are in every workload that the source gives, so
-// one reference serves all batch sizes and kernels.
+// The float64 result for token 0 of the first few calls. Those tokens are in every workload that the source gives for
+// as many calls, so one reference serves all batch sizes and kernels.
 class ErrorCheck {
  public:
   ErrorCheck(const LayerPool& pool, const TokenSource& source, int calls);

@@ -4,12 +4,9 @@
 #include <vector>
 
 #include "bench/layer_pool.h"
+#include "bench/routing.h"
 
 namespace wd::bench {
-
-enum class Routing : uint8_t { kUniform, kSkewed };
-
-constexpr const char* routing_name(Routing routing) { return routing == Routing::kUniform ? "uniform" : "skewed"; }
 
 struct Token {
   std::vector<uint16_t> x;  // BF16
@@ -17,8 +14,8 @@ struct Token {
   std::vector<float> weights;
 };
 
-// Draws each token's experts without replacement: uniformly, or by Zipf's law with exponent 1 over a shuffled ranking.
-// Where the layers have a router, x is tilted towards those experts' rows, so that the router chooses them too.
+// Where the layers have a router, x is tilted towards the rows of the experts drawn, so that the router chooses them
+// too.
 class TokenSource {
  public:
   TokenSource(const LayerPool& pool, Routing routing, uint64_t seed);
@@ -27,12 +24,9 @@ class TokenSource {
   [[nodiscard]] Token token(int call, int index) const;
 
  private:
-  [[nodiscard]] std::vector<int32_t> draw_ids(measure::Random& random) const;
-
   const LayerPool* pool_;
-  uint64_t seed_;
-  std::vector<int32_t> ranking_;
-  std::vector<double> cumulative_;
+  RoutingSource routing_;
+  std::vector<uint16_t> noise_;  // each x is a window of it: fresh values would take seconds in a large batch
 };
 
 }  // namespace wd::bench

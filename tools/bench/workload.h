@@ -17,6 +17,8 @@ class Workload {
  public:
   Workload(const LayerPool& pool, const TokenSource& source, int calls, int tokens);
 
+  [[nodiscard]] int calls() const { return static_cast<int>(calls_); }
+
   // Adds the stream and the workspace to `context`. Throws a Refusal if the library does not take the call.
   void run(const wd_context& context, int call) const;
 
