@@ -1,6 +1,7 @@
 #include "forge/judge/recipe.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "forge/judge/compiler.h"
@@ -90,14 +91,35 @@ void add_torch(bool cuda, Flags& flags, Recipe& recipe) {
   if (cuda) flags.link = flags.link + Words{"-lc10_cuda", "-ltorch_cuda"};
 }
 
-// Such a candidate is a setting of the library's launch parameters. It finds the library where the loader will.
-void add_warpdecode(const Solution& solution, Flags& flags) {
-  const auto calls_it = [](const Source& source) { return contains(source.content, "#include <warpdecode/"); };
-  if (std::ranges::none_of(solution.sources, calls_it)) return;
-  for (const std::string& folder : split(variable("LD_LIBRARY_PATH"), ':')) {
-    if (!folder.empty()) flags.link = flags.link + Words{"-L", folder};
+// The paths of the #include <FOLDER/...> lines.
+std::set<fs::path> included_from_folders(const Solution& solution) {
+  std::set<fs::path> headers;
+  for (const Source& source : solution.sources) {
+    for (const std::string& line : split(source.content, '\n')) {
+      const std::size_t start = line.find('<') + 1;
+      if (trim(line.substr(0, start)) != "#include <") continue;
+      const fs::path header = line.substr(start, line.find('>') - start);
+      if (header.has_parent_path() && stays_inside(header)) headers.insert(header);
+    }
   }
-  flags.link.emplace_back("-lwarpdecode");
+  return headers;
+}
+
+// A source that includes <NAME/...> gets the libNAME.so on LD_LIBRARY_PATH, and the include/ beside that folder.
+void add_installed_libraries(const Solution& solution, Flags& flags, Recipe& recipe) {
+  for (const fs::path& header : included_from_folders(solution)) {
+    const std::string name = *header.begin();
+    for (const fs::path folder : split(variable("LD_LIBRARY_PATH"), ':')) {
+      const fs::path headers = (folder / "../include").lexically_normal();
+      if (folder.is_relative() || !fs::exists(folder / ("lib" + name + ".so")) || !fs::exists(headers / header))
+        continue;
+      flags.compile = flags.compile + Words{"-I", headers};
+      flags.link = flags.link + Words{"-L", folder, "-l" + name};
+      recipe.readable.push_back(headers);
+      recipe.toolchain += read_file(headers / header);
+      break;
+    }
+  }
 }
 
 // Each NAME.py is run, and exports NAME.h and NAME.o into the working folder.
@@ -141,7 +163,7 @@ Recipe recipe_for(const Solution& solution, const Target& target) {
   recipe.toolchain = find_cxx().version + abi_of(solution, target) + read_file(runtime_dir() / "warpforge.h");
   Flags flags = {{"-I", "src", "-I", runtime_dir()}, {cuda ? "-pthread" : "-fopenmp"}};
   if (solution.uses("cute_dsl")) add_cute(solution, target, flags, recipe);
-  add_warpdecode(solution, flags);
+  add_installed_libraries(solution, flags, recipe);
   if (cuda) add_cuda(solution, flags, recipe);
   if (solution.binding == Binding::kTorch) add_torch(cuda, flags, recipe);
   for (const Source& source : solution.sources) {

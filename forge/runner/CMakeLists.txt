@@ -29,10 +29,6 @@ foreach(name IN LISTS scripts ITEMS warpforge.h)
                      COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${runtime}/${name})
   list(APPEND copies ${runtime}/${name})
 endforeach()
-set(header ${PROJECT_SOURCE_DIR}/include/warpdecode/warpdecode.h)
-add_custom_command(OUTPUT ${runtime}/warpdecode/warpdecode.h DEPENDS ${header}
-                   COMMAND ${CMAKE_COMMAND} -E copy ${header} ${runtime}/warpdecode/warpdecode.h)
-list(APPEND copies ${runtime}/warpdecode/warpdecode.h)
 
 add_executable(warpforge-runner main.cpp ${copies})
 target_link_libraries(warpforge-runner PRIVATE warpforge_runner ${CMAKE_DL_LIBS})
