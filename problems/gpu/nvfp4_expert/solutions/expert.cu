@@ -294,6 +294,8 @@ __device__ inline void multiply(Sums& sums, const Block<kGated>& block, int stag
     barrier_wait(block.full(ring.stage), ring.parity);
     const Packed upper(codes + offset, own_scales);
     const Packed lower(codes + offset + kRowGap * kCodeRow, own_scales + kRowGap * kScaleRow);
+    // Orders these loads before the TMA that refills the stage once it is released.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #pragma unroll
     for (int product = 0; product < kStep / 16; product += kBatch) {
       uint32_t a[kBatch][4];

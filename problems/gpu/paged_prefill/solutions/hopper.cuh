@@ -68,6 +68,9 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+// cp.async writes through the generic proxy and wgmma reads through the async one. A barrier alone does not order them.
+__device__ inline void fence_proxies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -5,7 +5,6 @@
 //   previous block's product with the values, also from one tile to the next. As in FlashAttention-4, it rescales its
 //   sums only when a maximum has grown by much.
 // - Thread blocks are persistent, and work out their own tiles, dearest first, so nothing is planned on the host.
-// As in FlashInfer's Hopper kernel, only a slot's barrier lies between its copies and the products that read it.
 #include <cuda_runtime.h>
 #include <warpforge.h>
 
@@ -66,6 +65,10 @@ struct Slot {
   __device__ uint32_t full() const { return address(shared->full) + index * 8; }
   __device__ uint32_t empty() const { return address(shared->empty) + index * 8; }
   __device__ void await_full() const { wait(full(), lap); }
+  __device__ void await_operand() const {
+    await_full();
+    fence_proxies();
+  }
   __device__ void await_empty() const { wait(empty(), lap ^ 1); }
   __device__ void release() const {
     if (threadIdx.x % 32 == 0) arrive(empty());
@@ -320,10 +323,10 @@ struct Consumer {
   template <int kCount, bool kSameTile>
   __device__ __forceinline__ void step() {
     const Slot k = next++, v = next++;
-    k.await_full();
+    k.await_operand();
     await_turn();
     start_scores<kCount>(k);
-    v.await_full();
+    v.await_operand();
     // A warp stalls until its products have begun, so half are held back, to be issued among the exponentials.
     if constexpr (kSameTile) {
       start_values<0, 4>(v);
@@ -394,7 +397,7 @@ struct Consumer {
     const int blocks = begin(tile, q);
     q.release();
     if (warp >= 4) pass_turn();
-    k.await_full();
+    k.await_operand();
     await_turn();
     start_scores<64>(k);
     pass_turn();
@@ -430,7 +433,7 @@ struct Consumer {
       q.release();
     }
     const Slot v = next++;
-    v.await_full();
+    v.await_operand();
     start_all_values(v);
     await_products<0>(o);
     next.await_empty();  // nothing more is gathered, so this slot stays free
