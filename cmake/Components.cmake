@@ -10,7 +10,7 @@ endfunction()
 function(wd_hot_loops name)
   if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
     target_compile_options(${name} PRIVATE -O1)
-    set_target_properties(${name} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+    wd_precompile(${name} hot)
   endif()
 endfunction()
 

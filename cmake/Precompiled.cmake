@@ -9,7 +9,11 @@ function(wd_define_precompiled name)
 endfunction()
 
 if(WD_PRECOMPILE)
+  # Each of g++'s garbage collections walks the whole precompiled header. Most files need none with this much heap.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
   wd_define_precompiled(wd_precompiled_std)
+  wd_define_precompiled(wd_precompiled_hot)
+  target_compile_options(wd_precompiled_hot PRIVATE -O1)
   if(WD_TESTS)
     wd_define_precompiled(wd_precompiled_gtest gmock/gmock.h)
     target_link_libraries(wd_precompiled_gtest PRIVATE GTest::gmock)
@@ -17,8 +21,8 @@ if(WD_PRECOMPILE)
   endif()
 endif()
 
-# KIND is std or gtest. The options must match those that the headers were compiled with, hence -fPIC for programs too;
-# where they do not, the compiler reads the plain headers.
+# KIND is std, hot or gtest. The options must match those that the headers were compiled with, hence -fPIC for programs
+# too; where they do not, the compiler reads the plain headers.
 function(wd_precompile name kind)
   if(WD_PRECOMPILE)
     target_precompile_headers(${name} REUSE_FROM wd_precompiled_${kind})
