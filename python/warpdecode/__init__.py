@@ -8,9 +8,11 @@ from .abi import BadFileError, Error, InvalidArgumentError, UnsupportedError, fo
 from .checkpoint import Checkpoint, load_block
 from .modules import Block, Experts, Projection, Router, dequantize, quantize
 from .options import Activation, ExpertsOptions, RoutingRule, is_batch_invariant, set_batch_invariant
+from .step import Attention, Linear
 
 __all__ = [
     "Activation",
+    "Attention",
     "BadFileError",
     "Block",
     "Checkpoint",
@@ -18,6 +20,7 @@ __all__ = [
     "Experts",
     "ExpertsOptions",
     "InvalidArgumentError",
+    "Linear",
     "Packing",
     "Projection",
     "Router",
