@@ -1,12 +1,6 @@
-"""One decode step of a transformers Qwen3-MoE model with random weights, ready to compile and capture.
+"""Full-size transformers models with random weights, and what a step of one has to read."""
 
-A decoder layer is compiled as two halves, cut where the MoE block's input is formed. All layers and all back ends share
-the compiled attention, so a run compiles few graphs, and the attention can be timed alone.
-"""
-
-import copy
-import types
-from collections.abc import Callable
+import statistics
 from typing import Any
 
 import torch
@@ -15,11 +9,12 @@ from torch import Tensor
 
 import warpdecode
 
-STOCK_BACKENDS = ("grouped_mm", "batched_mm")
-HOOK = "hook"  # experts_implementation="warpdecode"; every other back end is accelerate(model) in that format
+STOCK = "stock"
 
+_QWEN3 = {"model_type": "qwen3_moe", "norm_topk_prob": True, "max_position_embeddings": 40960}
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-30b": {
+        **_QWEN3,
         "vocab_size": 151936,
         "hidden_size": 2048,
         "moe_intermediate_size": 768,
@@ -30,101 +25,90 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 4,
         "head_dim": 128,
     },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "tiny": {
+        **_QWEN3,
         "vocab_size": 128,
-        "hidden_size": 64,
-        "moe_intermediate_size": 32,
-        "num_experts": 8,
+        "hidden_size": 256,
+        "moe_intermediate_size": 256,
+        "num_experts": 4,
         "num_experts_per_tok": 2,
         "num_hidden_layers": 2,
-        "num_attention_heads": 2,
+        "num_attention_heads": 4,
         "num_key_value_heads": 1,
-        "head_dim": 32,
+        "head_dim": 64,
     },
 }
 
 
+@torch.no_grad()
 def random_model(name: str, device: str, **overrides: int) -> Any:
     torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(**(CONFIGS[name] | overrides), norm_topk_prob=True)
-    with torch.device(device):
+    config = transformers.AutoConfig.for_model(**CONFIGS[name] | overrides)
+    with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # With the default, tiny embeddings, every sequence drifts to the same state and picks the same experts.
-    torch.nn.init.normal_(model.get_input_embeddings().weight)
-    for layer in model.model.layers:
-        layer.self_attn.layer_idx = 0  # each layer is handed its own cache, and so needs no graph of its own
-    return model.eval().requires_grad_(False)
+    model.to_empty(device=device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    for key, weights in model.named_parameters():
+        # With embeddings as small as the rest, every sequence drifts to the same state and picks the same experts.
+        spread = 1 if "embed_tokens" in key else config.initializer_range
+        weights.fill_(1) if key.endswith("norm.weight") else weights.normal_(std=spread)
+    # The end of text is looked for after every token, as with a real model, but never comes.
+    model.lm_head.weight[0] = 0
+    model.generation_config = transformers.GenerationConfig(eos_token_id=0, pad_token_id=0)
+    return model.eval()
 
 
-def with_backend(model: Any, backend: str) -> Any:
-    """A copy of the model's modules that shares its weights."""
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    twin = copy.deepcopy(model, shared)
-    use_backend(twin, backend)
-    return twin
-
-
-def use_backend(model: Any, backend: str) -> None:
-    if backend in (*STOCK_BACKENDS, HOOK):
-        model.set_experts_implementation("warpdecode" if backend == HOOK else backend)
-        return
-    report = warpdecode.accelerate(model, None if backend == "bf16" else backend)
-    if any((entry.replaced, entry.format) != ("block", backend) for entry in report.entries):
+def accelerate(model: Any, format: str) -> None:
+    """FP8 is laid out as in Qwen's own release: attention too, but not the head."""
+    report = warpdecode.accelerate(model, None if format == "bf16" else format, dense_format={"fp8": "fp8"}.get(format))
+    if format == "fp8":
+        model.lm_head.unpack()
+    is_whole = report.step is not None and report.step.kind == "whole"
+    if not is_whole or any((entry.replaced, entry.format) != ("block", format) for entry in report.entries):
         raise RuntimeError(str(report))
 
 
-class LayerCache:
-    """What transformers' static cache does for one layer, already full and always writing its last position."""
-
-    def __init__(self, config: Any, batch: int, context: int, device: torch.device) -> None:
-        shape = (batch, config.num_key_value_heads, context, config.head_dim)
-        self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
-        self.position = torch.tensor([context - 1], device=device)
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.position, keys), self.values.index_copy_(2, self.position, values)
-
-
-def attention_half(layer: Any, x: Tensor, rotation: Any, mask: Tensor, cache: LayerCache) -> Any:
-    return layer.self_attn(layer.input_layernorm(x), rotation, mask, past_key_values=cache)[0]
+def _expert_inputs(model: Any, output: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each layer's x, ids and routing weights in the step that follows what generate() returned."""
+    seen: list[Any] = []
+    layers = model.model.layers
+    hooks = [layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)) for layer in layers]
+    model(output.sequences[:, -1:], past_key_values=output.past_key_values)
+    for hook in hooks:
+        hook.remove()
+    return seen
 
 
-def moe_half(layer: Any, x: Tensor, attended: Tensor) -> Any:
-    x = x + attended
-    return x + layer.mlp(layer.post_attention_layernorm(x))
+def _bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def without_moe_half(layer: Any, x: Tensor, attended: Tensor) -> Any:
-    """The same norm and additions, with the block left out."""
-    x = x + attended
-    return x + layer.post_attention_layernorm(x)
+def step_reads(model: Any, output: Any, new_tokens: int) -> dict[str, float]:
+    """The mean number of experts that a layer reads, and the bytes of a step halfway through the new tokens."""
+    layers, config = model.model.layers, model.config
+    halfway = output.sequences.shape[1] - new_tokens // 2
+    keys = [layer.keys for layer in output.past_key_values.layers]
+    cached = sum(2 * held[:, :, :halfway].numel() * held.itemsize for held in keys)
+    distinct = statistics.mean(len(ids.unique()) for _, ids, _ in _expert_inputs(model, output))
+    experts = sum(_bytes(layer.mlp.experts) for layer in layers)
+    others = _bytes(model) - experts - _bytes(model.model.embed_tokens)
+    return {"distinct_experts": distinct, "bytes": others + cached + experts * distinct / config.num_local_experts}
 
 
-def compiled(function: Any) -> Callable[..., Any]:
-    """Compiles a copy of the function, which shares no guards and no recompilation limit with other copies."""
-    twin = types.FunctionType(function.__code__.replace(), function.__globals__, function.__name__)
-    return torch.compile(twin, fullgraph=True, dynamic=False)
-
-
-class Decoder:
-    """A batch of sequences at the end of a full cache."""
-
-    def __init__(self, model: Any, batch: int, context: int) -> None:
-        device = model.device
-        torch.manual_seed(1)
-        self.first_tokens = torch.randint(model.config.vocab_size, (batch, 1), device=device)
-        self.tokens = self.first_tokens.clone()
-        self.positions = torch.full((batch, 1), context - 1, device=device)
-        self.mask = torch.ones(batch, 1, 1, context, dtype=torch.bool, device=device)
-        self.caches = [LayerCache(model.config, batch, context, device) for _ in model.model.layers]
-
-    def step(self, model: Any, attention: Callable[..., Any], moe: Callable[..., Any]) -> Tensor:
-        """From the last tokens to the next, greedily. Returns the logits."""
-        body = model.model
-        x = body.embed_tokens(self.tokens)
-        rotation = body.rotary_emb(x, self.positions)
-        for layer, cache in zip(body.layers, self.caches, strict=True):
-            x = moe(layer, x, attention(layer, x, rotation, self.mask, cache))
-        logits: Tensor = model.lm_head(body.norm(x))
-        self.tokens.copy_(logits.argmax(-1))
-        return logits
+def layer_errors(model: Any, tokens: int = 32) -> dict[str, float]:
+    """The first layer's BF16 experts against their own code in FP32, with the same routing and unit-normal inputs."""
+    block = model.model.layers[0].mlp
+    x = torch.randn(tokens, model.config.hidden_size, device=model.device).bfloat16()
+    _, weights, ids = (block.gate if hasattr(block, "gate") else block.router)(x)
+    config = type(model.config).from_dict(model.config.to_dict())
+    config._experts_implementation = "eager"
+    with torch.device("meta"):
+        reference = type(block.experts)(config)
+    reference.load_state_dict({key: held.float() for key, held in block.experts.state_dict().items()}, assign=True)
+    expected, found = reference(x.float(), ids, weights.float()), block.experts(x, ids, weights).float()
+    return {
+        "largest_error": (found - expected).abs().max().item(),
+        "largest_value": expected.abs().max().item(),
+        "least_cosine": torch.cosine_similarity(found.double(), expected.double()).min().item(),
+    }

@@ -13,8 +13,8 @@ python-library: configure python-deps
 test-python: python-library ## Run the Python tests
 	$(call PYTEST,$(PYTHON))
 
-test-trained: python-library ## Compare greedy text on trained weights, which it downloads
-	$(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_trained.py
+test-trained: python-library ## Compare greedy text and whole steps on trained weights, which it downloads
+	$(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_trained.py $(HEAVY)/test_trained_steps.py
 
 # In front of the pinned environment, whose torch it shares.
 test-transformers-newest: python-library ## Run the Python tests on the newest transformers
@@ -39,5 +39,5 @@ test-vllm: wheel-without-cuda ## Test the plugin in the real vLLM (a download of
 	$(DEPS)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall $(CHECK_WHEEL)/*.whl
 	CUDA_VISIBLE_DEVICES= $(call PYTEST,$(DEPS)/vllm/bin/python) -o pythonpath=tests/python $(HEAVY)/test_vllm.py
 
-bench-end-to-end: python-library ## Time whole decode steps of Qwen3-30B-A3B in transformers, on an 80 GB GPU
+bench-end-to-end: python-library ## Time generate() on Qwen3-30B-A3B, on an 80 GB GPU
 	WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python $(PYTHON) bench/end_to_end.py $(ARGS)

@@ -6,7 +6,7 @@ import torch
 import transformers
 from layers import assert_close
 from safetensors.torch import load_file, save_file
-from tiny_models import FirstOfEquals, assert_same_logits, generated_logits, tiny_model
+from tiny_models import assert_same_logits, generated_logits, tiny_model
 
 import warpdecode as wd
 
@@ -116,9 +116,8 @@ def test_a_packed_checkpoint_generates_with_its_experts_packed(device, family, f
     assert model.generation_config.repetition_penalty == 1.25
     for name, tensor in model.named_parameters():
         assert torch.equal(tensor, stock.get_parameter(name)), name
-    with FirstOfEquals():
-        expected = generated_logits(stock)
-    assert_same_logits(generated_logits(model), expected)
+    stock.float().set_experts_implementation("eager")  # in BF16 it is further from the truth than a whole step is
+    assert_same_logits(generated_logits(model), generated_logits(stock))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granite", "deepseek-v3", "nemotron-h", "llama4", "gemma4"])

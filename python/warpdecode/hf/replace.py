@@ -12,8 +12,9 @@ from .. import abi
 from ..checkpoint import BlockRules, Checkpoint
 from ..modules import Experts
 from ..options import PACKED_BF16, ExpertsOptions, decode_experts
-from . import blocks, packed
+from . import blocks, packed, step
 from .experts import NAME, host_operands, runnable_operands
+from .step import Path, dense
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Report:
+    """`step` is how generate() decodes. `dense_formats` are those of layers outside the blocks, BF16 aside."""
+
     entries: tuple[Entry, ...]
+    step: Path | None = None
+    dense_formats: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         groups = defaultdict(list)
@@ -40,6 +45,9 @@ class Report:
             span = names[0] if len(names) == 1 else f"{len(names)} blocks, {names[0]} to {names[-1]}"
             details = (f" ({format})" if format else "") + (f": {reason}" if reason else "")
             lines.append(f"warpdecode {verbs[replaced]} {span}{details}")
+        if self.dense_formats:
+            lines.append(f"warpdecode holds dense layers in {' and '.join(self.dense_formats)}")
+        lines += [str(self.step)] if self.step else []
         return "\n".join(lines) or "warpdecode found no MoE blocks"
 
 
@@ -128,7 +136,9 @@ class _Accelerator:
         return Entry(block_name, "block", format)
 
 
-def accelerate(model: Any, format: str | None = None, group_size: int = 0) -> Report:
+def accelerate(
+    model: Any, format: str | None = None, group_size: int = 0, *, dense_format: str | None = None
+) -> Report:
     """Runs a transformers model's MoE blocks in the library, in place.
 
     With `format`, the routed experts are quantised to it, a layer at a time. `group_size` is for INT4.
@@ -137,6 +147,7 @@ def accelerate(model: Any, format: str | None = None, group_size: int = 0) -> Re
     if not hasattr(model, "set_experts_implementation"):
         raise abi.InvalidArgumentError(f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel")
     accelerator = _Accelerator(model, None if format is None else ExpertsOptions(format, group_size))
+    dense_target = dense.target(format, dense_format, group_size)
     previous = model.get_experts_implementation()
     model.set_experts_implementation(NAME)
     try:
@@ -146,4 +157,7 @@ def accelerate(model: Any, format: str | None = None, group_size: int = 0) -> Re
             model.hf_quantizer = packed.PackedQuantizer(packed.PackedConfig())
     if all(entry.replaced == "nothing" for entry in report.entries):
         model.set_experts_implementation(previous)
-    return report
+        return report
+    if dense_target:
+        dense.convert(model, dense_target)
+    return Report(report.entries, step.install(model), dense.formats(model))

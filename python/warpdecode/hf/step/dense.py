@@ -1,0 +1,136 @@
+"""Attention's projections, dense MLPs and the head of a transformers model, held in one of the library's formats."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _pack, ops
+from ..._operands import MaybeTensor, device_obstacle
+from ...modules import Projection, quantize
+from ...options import PACKED_BF16, ExpertsOptions, encode
+from ...step import linear
+
+# The library reads the matrix again for every 64 tokens. Beyond this it is faster to widen it for torch's GEMM.
+_MOST_TOKENS = 256
+_ATTENTION_NAMES = ("self_attn", "linear_attn")
+
+
+class PackedLinear(nn.Linear):
+    """Becomes a plain nn.Linear again as soon as anything asks for `weight`, which may then be written or trained."""
+
+    packed: Projection
+    stored: ExpertsOptions
+    _encoded: tuple[str, str]
+    _weight_form: Tensor  # has no elements; follows the casts that the weight would get
+    _trains: bool
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        if torch.compiler.is_compiling():
+            return self.widened()
+        self.unpack()
+        return self.weight
+
+    def planes(self) -> list[MaybeTensor]:
+        weights, scales, zero_points, global_scales, _, *exceptions = self.packed.tensors()
+        bias = None if self.bias is None else self.bias[None]
+        return linear.padded([weights, scales, zero_points, global_scales, bias, *exceptions])
+
+    def is_bf16(self) -> bool:
+        return self._weight_form.dtype == torch.bfloat16
+
+    def widened(self) -> Tensor:
+        return ops.dequantize(self.packed.tensors(), self._encoded[0], False)[0].to(self._weight_form.dtype)
+
+    def unpack(self) -> None:
+        with torch.inference_mode(False):
+            weight = nn.Parameter(self.widened(), self._trains)
+        del self.packed, self.stored, self._encoded, self._weight_form, self._trains
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self._parameters = {"weight": weight, **self._parameters}
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self._trains = requires_grad
+        return super().requires_grad_(requires_grad)
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_plain = x.dtype == torch.bfloat16 and self.is_bf16() and not torch.is_autocast_enabled(x.device.type)
+        if not is_plain or x.numel() > _MOST_TOKENS * self.in_features or ops.needs_gradients(x, self.bias):
+            return nn.functional.linear(x, self.widened(), self.bias)
+        y, _ = linear.operator(x.reshape(-1, x.shape[-1]), self.planes(), self._encoded[1])
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.widened()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            self.unpack()
+        nn.Linear._load_from_state_dict(self, state_dict, prefix, *arguments)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.stored.format}"
+
+
+def install(module: Any, projection: Projection, stored: ExpertsOptions) -> None:
+    """Puts `projection` in the place of a plain linear layer's weight. Its bias and its hooks stay."""
+    weight = module._parameters.pop("weight")
+    module.__class__ = PackedLinear
+    module.packed, module.stored, module._trains = projection.to(weight.device), stored, weight.requires_grad
+    module._encoded = encode(stored), json.dumps({"format": stored.format, "group_size": stored.group_size})
+    module.register_buffer("_weight_form", weight.new_empty(0), persistent=False)
+    projection._non_persistent_buffers_set.update(projection._buffers)
+
+
+def can_hold(module: Any) -> bool:
+    """Whether a layer is a plain BF16 one that the library could run."""
+    weight = module._parameters.get("weight")
+    if type(module) is not nn.Linear or type(weight) is not nn.Parameter or "forward" in vars(module):
+        return False
+    return weight.dtype == torch.bfloat16 and not device_obstacle(weight.device.type) and weight.shape[1] % 8 == 0
+
+
+def _candidates(model: Any) -> Iterator[Any]:
+    for name, module in model.named_modules():
+        *owners, leaf = name.split(".")
+        is_dense_mlp = owners[-1:] == ["mlp"] and leaf in ("gate_proj", "up_proj", "down_proj")
+        if is_dense_mlp or (owners and owners[-1] in _ATTENTION_NAMES) or module is model.get_output_embeddings():
+            yield module
+
+
+def target(format: str | None, dense_format: str | None, group_size: int) -> ExpertsOptions | None:
+    """The experts' format reaches these layers by itself only if it loses nothing."""
+    name = dense_format or (format if format == PACKED_BF16 else None)
+    return None if name is None else ExpertsOptions(name, group_size if "int4" in name else 0)
+
+
+@torch.no_grad()
+def convert(model: Any, stored: ExpertsOptions) -> None:
+    """A matrix at a time. Tied weights stay, as a copy would part them. Packing leaves what is smaller already."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    tied = {address for address, count in uses.items() if count > 1}
+    for module in list(_candidates(model)):
+        if isinstance(module, PackedLinear) and module.stored != stored and stored.format != PACKED_BF16:
+            module.unpack()
+        if stored.format == "bf16" or not can_hold(module) or id(module.weight) in tied:
+            continue
+        weights = module.weight[None]
+        if stored.format != PACKED_BF16:
+            install(module, quantize(weights, stored.format, stored.group_size), stored)
+        elif _pack.takes_columns(module.in_features) and (packing := _pack.measure_packing(weights)).gains:
+            install(module, Projection.from_tensors(_pack.pack(weights, packing)), stored)
+
+
+def formats(model: nn.Module) -> tuple[str, ...]:
+    return tuple(sorted({module.stored.format for module in model.modules() if isinstance(module, PackedLinear)}))
+
+
+def unpack_all(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        if isinstance(module, PackedLinear):
+            module.unpack()
