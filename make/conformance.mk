@@ -7,7 +7,7 @@ test-large: configure ## Run the multi-gigabyte GPU tests
 
 test-portable: configure ## Run the GPU conformance tests on the compute_80 PTX, compiled by the driver
 	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
-	CUDA_FORCE_PTX_JIT=1 $(BUILD)/conformance_test --gtest_brief=1 --gtest_filter='*gpu_scalar:*gpu_overlap:Suite.Gpu*'
+	CUDA_FORCE_PTX_JIT=1 $(BUILD)/conformance_test --gtest_brief=1 --gtest_filter='*gpu_scalar:*gpu_overlap:*gpu_grouped:Suite.Gpu*'
 
 sanitize-gpu: configure ## Run compute-sanitizer's four tools on every kernel and format
 	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test

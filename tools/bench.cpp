@@ -45,7 +45,7 @@ Action declare(Arguments& arguments) {
   arguments.add("--tokens", options.tokens, "A list of batch sizes");
   arguments.add("--routing", options.routings, "uniform, skewed (Zipf, exponent 1) or both");
   arguments.add("--device", options.device, "auto, cpu or cuda");
-  arguments.add("--kernel", options.kernels, "A list of auto, scalar, tile");
+  arguments.add("--kernel", options.kernels, "A list of auto, scalar, tile, grouped");
   arguments.add("--tuning", options.tunings, "Launch parameters, \"name=value,...\"; repeat it for a row of each");
   arguments.add("--overlap-launch", options.overlap_launch, "Use programmatic dependent launch, for the floor too");
   arguments.add("--batch-invariant", options.batch_invariant,

@@ -8,9 +8,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "bench/report.h"
 #include "checkpoint/load.h"
 #include "command/command.h"
 #include "cuda/runtime/device.h"
+#include "device_choice.h"
 #include "messages.h"
 #include "run_input.h"
 
@@ -56,12 +58,11 @@ class Staging {
 wd_context context_for(const Options& options) {
   require(options.threads >= 0 && options.threads <= 1024, "--threads is {}; it must be from 0 to 1024",
           options.threads);
-  const bool on_gpu = options.device != "cpu" && wd_cuda_device_count() > 0;
-  require(on_gpu || options.device != "cuda", "--device cuda: there is no GPU, or this build has no CUDA back end");
   wd_context context{};
   context.size = sizeof context;
-  context.device = on_gpu ? WD_DEVICE_CUDA : WD_DEVICE_CPU;
-  if (options.kernel != "auto") context.kernel = options.kernel == "scalar" ? WD_KERNEL_SCALAR : WD_KERNEL_TILE;
+  context.device = device_named(options.device);
+  context.kernel =
+      static_cast<int32_t>(std::ranges::find(bench::kKernelNames, options.kernel) - bench::kKernelNames.begin());
   context.threads = options.threads;
   context.batch_invariant = 1;
   return context;
@@ -143,7 +144,7 @@ Action declare(Arguments& arguments) {
                          "A safetensors file with hidden_states [T,H]; topk_ids and topk_weights replace the router");
   arguments.add_required("--output", options->output, "The safetensors file to write: output, topk_ids, topk_weights");
   arguments.add("--device", options->device, "auto is the GPU if there is one", {"auto", "cpu", "cuda"});
-  arguments.add("--kernel", options->kernel, "The GPU's kernel family", {"auto", "scalar", "tile"});
+  arguments.add("--kernel", options->kernel, "The GPU's design", {"auto", "scalar", "tile", "grouped"});
   arguments.add("--threads", options->threads, "CPU threads; every core by default");
   return [options] { return run(*options); };
 }

@@ -33,7 +33,7 @@ std::vector<int> batch_sizes(const bench::Options& options) {
 }
 
 tune::Space space_of(const Request& request) {
-  tune::Space space{tune::knobs_named(request.prefixes), {}};
+  tune::Space space{tune::knobs_named(request.prefixes), {}, tune::designs_named(request.prefixes)};
   for (const std::string& run : request.runs)
     std::ranges::copy(tune::winners_in(run), std::back_inserter(space.starts));
   return space;
@@ -52,7 +52,8 @@ int run_tune(const Request& request) {
   const tune::Space space = space_of(request);
   TuningTable table = checkpoint::is_listed(request.table) ? read_tuning_table(request.table) : TuningTable{};
   checkpoint::check_writable(request.table);
-  if (wd_cuda_device_count() == 0) fail(ErrorKind::kUnsupported, "launch parameters are a GPU's, and none was found");
+  if (wd_check_cuda() != WD_OK)
+    fail(ErrorKind::kUnsupported, "launch parameters are a GPU's, and none was found: {}", wd_last_error());
   bench::succeed(wd_load_tuning_table(nullptr));  // forgets a bad WD_TUNING_TABLE, which may be the file to be made
   use_tuning_table({});
 
@@ -87,11 +88,12 @@ Action declare(Arguments& arguments) {
   arguments.add("--from", request->runs,
                 "A warpforge run, or a winner's source, whose settings the search starts from");
   arguments.add("--tokens", options.tokens, "A list of batch sizes; each also stands for those down to half of it");
-  arguments.add("--vary", request->prefixes, "Vary only the launch parameters whose names start so");
+  arguments.add("--vary", request->prefixes, "Vary only the launch parameters whose names start so, or the design");
   return [request] { return run_tune(*request); };
 }
 
-const Command kTune("tune", "Search for this GPU's best launch parameters, and put them in a tuning table", declare);
+const Command kTune("tune", "Search for this GPU's best designs and launch parameters, and put them in a tuning table",
+                    declare);
 
 }  // namespace
 }  // namespace wd

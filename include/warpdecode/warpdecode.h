@@ -1,4 +1,4 @@
-/* warpdecode: a Mixture-of-Experts layer for decode-sized batches.
+/* warpdecode: a Mixture-of-Experts layer for decode and prefill.
  *
  * T tokens, H hidden size, I intermediate size, E experts, k experts a token.
  *
@@ -59,21 +59,30 @@ typedef enum wd_format {
 
 /* g and u are the gate and up results after their biases. With a limit, g = min(g, limit), u = clamp(u, +-limit). */
 typedef enum wd_activation {
-  WD_SWIGLU = 0,     /* g * sigmoid(alpha * g) * (u + beta) */
-  WD_GEGLU_TANH = 1, /* gelu_tanh(g) * (u + beta) */
-  WD_RELU2 = 2       /* max(u, 0)^2, with no gate matrix */
+  WD_SWIGLU = 0,       /* g * sigmoid(alpha * g) * (u + beta) */
+  WD_GEGLU_TANH = 1,   /* gelu_tanh(g) * (u + beta) */
+  WD_RELU2 = 2,        /* max(u, 0)^2, with no gate matrix */
+  WD_SWIGLU_CAPPED = 3 /* as WD_SWIGLU, but the limit caps g * sigmoid(alpha * g), not g; alpha is positive */
 } wd_activation;
 
 typedef enum wd_scoring {
   WD_SCORE_SOFTMAX = 0,      /* softmax over all experts, then top-k */
   WD_SCORE_TOPK_SOFTMAX = 1, /* top-k, then softmax over the chosen */
   WD_SCORE_SIGMOID = 2,
-  WD_SCORE_SQRT_SOFTPLUS = 3
+  WD_SCORE_SQRT_SOFTPLUS = 3,
+  WD_SCORE_SPARSEMIXER = 4 /* top-k, then for each a softmax over itself and the lower logits near it: see `jitter` */
 } wd_scoring;
 
 typedef enum wd_group_score { WD_GROUP_MAX = 0, WD_GROUP_TOP2_SUM = 1 } wd_group_score;
 typedef enum wd_device { WD_DEVICE_CPU = 0, WD_DEVICE_CUDA = 1 } wd_device;
-typedef enum wd_kernel { WD_KERNEL_AUTO = 0, WD_KERNEL_SCALAR = 1, WD_KERNEL_TILE = 2 } wd_kernel;
+
+/* The GPU's designs. TILE leaves the choice between the tile and ring designs to the planner. */
+typedef enum wd_kernel {
+  WD_KERNEL_AUTO = 0,
+  WD_KERNEL_SCALAR = 1,
+  WD_KERNEL_TILE = 2,
+  WD_KERNEL_GROUPED = 3
+} wd_kernel;
 
 /* One projection of every expert, read in place: gate and up are [E,I,H], down is [E,H,I]. */
 typedef struct wd_projection {
@@ -147,6 +156,8 @@ typedef struct wd_router {
   int32_t num_groups;          /* 0 or 1 for none; at most 32 equal runs of experts */
   int32_t kept_groups;
   int32_t group_score; /* wd_group_score */
+  float jitter;        /* SPARSEMIXER: l is near the chosen logit m while m - l <= 2 * jitter * max(|l|, m) */
+  int32_t reserved;
 } wd_router;
 
 typedef struct wd_block {
@@ -199,9 +210,19 @@ typedef struct wd_context {
   int32_t overlap_launch;
   const char* tuning; /* optional "name=value,..." overrides of the launch parameters, in place of the tuning table */
   /* Nonzero: a token's bits depend neither on the other tokens nor on their number. Otherwise CUDA takes the fastest
-   * kernels for the number of tokens. The CPU is always invariant, and so is a call whose `size` ends before this. */
+   * kernels for the number of tokens. The CPU is always invariant. */
   int64_t batch_invariant;
 } wd_context;
+
+/* How a call runs. The strings last as long as the library. */
+typedef struct wd_plan {
+  size_t size;
+  const char* name;        /* the routed experts' design and kernels, such as "ring/burst"; NULL without experts */
+  const char* shared_name; /* the shared expert's, or NULL */
+  const char* unmet;       /* NULL, or why the kernels that the tuning or its table names do not run */
+  int64_t chunk_tokens;    /* taken at once. The names are for the first chunk. */
+  size_t workspace_bytes;  /* that the call uses */
+} wd_plan;
 
 WD_API const char* wd_version(void);
 
@@ -211,6 +232,10 @@ WD_API const char* wd_last_error(void);
 /* 0 without a driver, a GPU or the CUDA back end. */
 WD_API int32_t wd_cuda_device_count(void);
 
+/* WD_OK if that count is not 0. Otherwise wd_last_error says why, and the status is WD_UNSUPPORTED where there is
+ * nothing to use, or WD_DEVICE_ERROR for a driver that cannot be used, such as one that is too old for this build. */
+WD_API wd_status wd_check_cuda(void);
+
 /* NULL past the last format. */
 WD_API const char* wd_format_name(int32_t format);
 WD_API wd_status wd_format_from_name(const char* name, int32_t* format);
@@ -219,17 +244,24 @@ WD_API wd_status wd_format_from_name(const char* name, int32_t* format);
  * only the built-in one. A file named in WD_TUNING_TABLE is loaded with the library; if it is bad, CUDA calls fail. */
 WD_API wd_status wd_load_tuning_table(const char* path);
 
-/* Enough for any of the three calls below with up to `tokens` tokens, on any device and kernel. It stops growing at
- * 64 tokens. Only sizes are read, so data pointers and projections may be NULL. For wd_experts_forward or wd_route,
- * pass a block that holds only those. */
+/* For any of the three calls below with up to `tokens` tokens, on any device and kernel. It stops growing at 8,192
+ * tokens or 960 MiB. The size for 64 tokens is the least that a larger batch needs: the GPU cuts it into chunks that
+ * fit, which changes no bit, but reads the experts once for each. Only sizes are read, so data pointers and
+ * projections may be NULL. For wd_experts_forward or wd_route, pass a block that holds only those. */
 WD_API wd_status wd_workspace_bytes(const wd_block* block, int64_t tokens, int32_t top_k, size_t* bytes);
+
+/* What wd_block_forward would do with that many tokens, from 1. A context with no workspace_bytes stands for one with
+ * all that wd_workspace_bytes asks for. Nothing is launched. */
+WD_API wd_status wd_plan_block(const wd_context* context, const wd_block* block, int64_t tokens, int32_t top_k,
+                               wd_plan* plan);
 
 /* On CUDA these three only enqueue kernels: they never allocate or synchronise, and may be captured in a graph. */
 
 /* y[t] = sum over j of routing_weights[t,j] * expert[ids[t,j]](x[t]) */
 WD_API wd_status wd_experts_forward(const wd_context* context, const wd_experts* experts, const wd_batch* batch);
 
-/* Fills ids and routing_weights from x or logits. Ties go to the lowest id; a token's ids are always distinct. */
+/* Fills ids and routing_weights from x or logits. Ties go to the lowest id; a token's ids are always distinct. A NaN
+ * logit ranks last, and makes all of its token's weights NaN. */
 WD_API wd_status wd_route(const wd_context* context, const wd_router* router, const wd_batch* batch);
 
 /* Router, routed experts and shared expert. */

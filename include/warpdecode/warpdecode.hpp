@@ -52,6 +52,12 @@ inline size_t workspace_bytes(const wd_experts& experts, int64_t tokens, int32_t
   return workspace_bytes(block, tokens, top_k);
 }
 
+inline wd_plan plan(const wd_context& context, const wd_block& block, int64_t tokens, int32_t top_k) {
+  auto found = make<wd_plan>();
+  check(wd_plan_block(&context, &block, tokens, top_k, &found));
+  return found;
+}
+
 inline void forward(const wd_context& context, const wd_experts& experts, const wd_batch& batch) {
   check(wd_experts_forward(&context, &experts, &batch));
 }

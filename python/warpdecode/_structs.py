@@ -204,6 +204,7 @@ def router_struct(views: Views, encoded_rule: str, on: torch.device, input_width
         num_groups=rule.num_groups,
         kept_groups=rule.kept_groups,
         group_score=abi.GroupScore[rule.group_score.upper()],
+        jitter=rule.jitter,
     )
     if weights:
         checked(weights, "router.weights", "EH", FLOATS, on)

@@ -69,7 +69,8 @@ def _require_choice(name: str, value: str, choices: Iterable[str]) -> None:
 class Activation:
     """`swiglu`: g sigmoid(alpha g) (u + beta). `geglu_tanh`: gelu(g) (u + beta). `relu2`: max(u, 0)^2, with no gate.
 
-    With a limit, g = min(g, limit) and u = clamp(u, -limit, limit) first.
+    With a limit, g = min(g, limit) and u = clamp(u, -limit, limit) first. `swiglu_capped` applies it to
+    g sigmoid(alpha g) instead of g.
     """
 
     kind: str = "swiglu"
@@ -91,7 +92,7 @@ class Activation:
     def __call__(self, gate: torch.Tensor | None, up: torch.Tensor) -> torch.Tensor:
         if self.limit is not None:
             up = up.clamp(-self.limit, self.limit)
-            gate = None if gate is None else gate.clamp(max=self.limit)
+            gate = gate if gate is None or self.kind == "swiglu_capped" else gate.clamp(max=self.limit)
         if gate is None:
             return up.relu().square()
         if self.kind == "geglu_tanh":
@@ -100,6 +101,8 @@ class Activation:
             gate = torch.nn.functional.silu(gate)
         else:
             gate = gate * torch.sigmoid(self.alpha * gate)
+        if self.kind == "swiglu_capped" and self.limit is not None:
+            gate = gate.clamp(max=self.limit)
         return gate * (up + self.beta if self.beta else up)
 
 
@@ -115,6 +118,7 @@ class RoutingRule:
     kept_groups: int = 1
     group_score: str = "max"
     logit_dtype: str = "f32"
+    jitter: float = 0.0
 
     def __post_init__(self) -> None:
         _require_choice("scoring", self.scoring, _names(abi.Scoring))

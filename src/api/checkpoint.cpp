@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "checkpoint/family.h"
 #include "checkpoint/load.h"
+#include "ops/arguments.h"
 
 namespace ckpt = wd::checkpoint;
 
@@ -64,14 +65,6 @@ template <class T>
 T& non_null(T* pointer, const char* name) {
   require(pointer != nullptr, "{} is null", name);
   return *pointer;
-}
-
-// Fills as much of a public struct as the caller's header knows. Its other fields may hold anything beforehand.
-template <class Struct>
-void write_sized(Struct filled, Struct* given, const char* name) {
-  filled.size = non_null(given, name).size;
-  require(filled.size > sizeof filled.size, "{}.size is {}; set it to the struct's sizeof", name, filled.size);
-  std::memcpy(given, &filled, std::min(filled.size, sizeof filled));
 }
 
 // Clears the result first, so that a caller may free it whatever the status.
@@ -138,7 +131,7 @@ wd_status wd_model_describe(const wd_model* model, wd_model_info* info) {
                                .has_expert_bias = described.has_expert_bias ? 1 : 0,
                                .has_shared_gate = described.has_shared_gate ? 1 : 0,
                                .reserved = 0};
-    wd::write_sized(filled, info, "info");
+    wd::write_sized(info, filled, "info");
   });
 }
 
@@ -207,6 +200,6 @@ wd_status wd_layer_buffer(const wd_layer* layer, size_t index, wd_buffer* buffer
                      .rank = static_cast<int32_t>(array.shape().size()),
                      .shape = {}};
     std::ranges::copy(array.shape(), filled.shape);
-    wd::write_sized(filled, buffer, "buffer");
+    wd::write_sized(buffer, filled, "buffer");
   });
 }

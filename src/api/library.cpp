@@ -9,6 +9,8 @@ const char* wd_version(void) { return WD_VERSION; }
 
 int32_t wd_cuda_device_count(void) { return wd::cuda::device_count(); }
 
+wd_status wd_check_cuda(void) { return wd::guarded(wd::cuda::require_device); }
+
 const char* wd_format_name(int32_t format) {
   for (const wd::FormatInfo& info : wd::all_formats()) {
     if (static_cast<int32_t>(info.id) == format) return info.name;

@@ -18,11 +18,4 @@ Plane checked_dense(const wd_dense* pointer, const wd_matrices& matrices, const 
 // For all experts. The caller adds the dense side.
 QuantizeJob job_for(const wd_matrices& matrices, const wd_projection* projection, const char* name);
 
-// Fills as much of a caller's struct as its size says it has.
-template <class Struct>
-void write_sized(Struct* target, Struct filled, const char* name) {
-  filled.size = read_sized(target, name).size;
-  std::memcpy(target, &filled, std::min(filled.size, sizeof filled));
-}
-
 }  // namespace wd

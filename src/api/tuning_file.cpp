@@ -45,9 +45,17 @@ wd_format format_of(const Config& value) {
   return found->id;
 }
 
-Tuning tuning_of(const Config& object) {
-  if (!object.present()) object.reject("it must be an object of launch parameters");
+Design design_of(const Config& value) {
+  const auto* found = std::ranges::find(kDesignNames, trimmed_text(value));
+  if (found == kDesignNames.end()) value.reject("it must be scalar, tile, ring or grouped");
+  return static_cast<Design>(found - kDesignNames.begin());
+}
+
+Tuning tuning_of(const Config& entry) {
   Tuning tuning;
+  if (entry["design"].present()) tuning.design = design_of(entry["design"]);
+  const Config object = entry["tuning"];
+  if (!object.present() && !tuning.design) object.reject("it must be an object of launch parameters");
   for (const std::string& name : object.keys()) {
     const auto knob = std::ranges::find(tuning_knobs(), name, &Knob::name);
     if (knob == tuning_knobs().end()) object[name].reject("this version has no such launch parameter");
@@ -58,7 +66,8 @@ Tuning tuning_of(const Config& object) {
 }
 
 TuningEntry entry_of(const Config& entry) {
-  refuse_other_fields(entry, {"card", "hidden", "intermediate", "experts", "top_k", "format", "tokens", "tuning"});
+  refuse_other_fields(entry,
+                      {"card", "hidden", "intermediate", "experts", "top_k", "format", "tokens", "design", "tuning"});
   const std::vector<Config> tokens = entry["tokens"].items();
   if (tokens.size() != 2) entry["tokens"].reject("it must be [fewest, most]");
   const int fewest_tokens = tokens[0].integer(1, kMaxChunkTokens);
@@ -70,7 +79,7 @@ TuningEntry entry_of(const Config& entry) {
                     .format = format_of(entry["format"])},
           .fewest_tokens = fewest_tokens,
           .most_tokens = tokens[1].integer(fewest_tokens, kMaxChunkTokens),
-          .tuning = tuning_of(entry["tuning"])};
+          .tuning = tuning_of(entry)};
 }
 
 std::string joined_settings(const Tuning& tuning, fmt::format_string<std::string_view, int> form, const char* gap) {
@@ -84,10 +93,12 @@ std::string joined_settings(const Tuning& tuning, fmt::format_string<std::string
 
 std::string entry_text(const TuningEntry& entry) {
   const TunedLayer& layer = entry.layer;
+  const std::optional<Design> design = entry.tuning.design;
   return fmt::format(R"(    {{"card": "{}", "hidden": {}, "intermediate": {}, "experts": {}, "top_k": {},
-     "format": "{}", "tokens": [{}, {}], "tuning": {{{}}}}})",
+     "format": "{}", "tokens": [{}, {}], {}"tuning": {{{}}}}})",
                      entry.card, layer.hidden, layer.intermediate, layer.experts, layer.top_k,
                      format_info(layer.format).name, entry.fewest_tokens, entry.most_tokens,
+                     design ? fmt::format(R"("design": "{}", )", design_name(*design)) : "",
                      joined_settings(entry.tuning, R"("{}": {})", ", "));
 }
 
@@ -127,6 +138,9 @@ std::string tuning_table_text(const TuningTable& table) {
   return fmt::format("{{\n  \"version\": {},\n  \"entries\": [{}\n  ]\n}}\n", kVersion, entries);
 }
 
-std::string tuning_text(const Tuning& tuning) { return joined_settings(tuning, "{}={}", ","); }
+std::string tuning_text(const Tuning& tuning) {
+  const std::string settings = joined_settings(tuning, "{}={}", ",");
+  return tuning.design ? design_name(*tuning.design) + (settings.empty() ? "" : " " + settings) : settings;
+}
 
 }  // namespace wd

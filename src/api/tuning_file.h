@@ -16,7 +16,7 @@ TuningTable read_tuning_table(const std::filesystem::path& path);
 
 std::string tuning_table_text(const TuningTable& table);
 
-// "name=value,...", as parse_tuning reads it.
+// "name=value,...", as parse_tuning reads it, after the design if there is one.
 std::string tuning_text(const Tuning& tuning);
 
 }  // namespace wd

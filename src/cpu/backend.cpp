@@ -19,7 +19,9 @@ class CpuBackend final : public Backend {
   }
   void linear(const LinearStep& step) override { run_linear(step, threads_); }
   void select(const SelectStep& step) override { run_select(step, threads_); }
-  void experts(const ExpertsStep& step) override {
+  void experts(const ExpertsStep& given, ExpertSet /*set*/, Workspace& workspace) override {
+    ExpertsStep step = given;
+    step.neurons = take_neurons(step, workspace);
     run_experts(step, choose_kernels(simd_, step.experts.format), threads_);
   }
 
@@ -28,11 +30,25 @@ class CpuBackend final : public Backend {
   bool simd_;
 };
 
+int chunk_of(int64_t tokens, int top_k) {
+  return static_cast<int>(std::min<int64_t>(tokens, decode_chunk_tokens(top_k)));
+}
+
 }  // namespace
+
+PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
+  const int chunk = chunk_of(tokens, top_k);
+  Workspace workspace;
+  BlockScratch::of(block, chunk, top_k, workspace);
+  if (block.shared) take_neurons(step_of(*block.shared, chunk, 1), workspace);
+  if (block.experts) take_neurons(step_of(*block.experts, chunk, top_k), workspace);
+  const char* name = uses_simd(context) ? "cpu/simd" : "cpu/plain";
+  return {block.experts ? name : nullptr, block.shared ? name : nullptr, nullptr, chunk, workspace.bytes()};
+}
 
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
   CpuBackend backend(context);
-  wd::run_block(backend, block, batch, context.workspace, context.workspace_bytes);
+  wd::run_block(backend, block, batch, chunk_of(batch.tokens, batch.top_k), context.workspace);
 }
 
 }  // namespace wd::cpu

@@ -57,8 +57,10 @@ void select_for(const SelectStep& step, int64_t token) {
   std::array<float, WD_MAX_EXPERTS> scores;
   std::array<uint32_t, WD_MAX_EXPERTS> key_storage;
   const Keys keys = Keys(key_storage).first(router.experts);
+  bool spoilt = false;
   for (int expert = 0; expert < router.experts; ++expert) {
     scores[expert] = step.logits.load(token, expert);
+    spoilt = spoilt || std::isnan(scores[expert]);
     keys[expert] = rank_key(scores[expert]);
   }
   logits_to_scores(router, Values(scores).first(router.experts));
@@ -70,14 +72,16 @@ void select_for(const SelectStep& step, int64_t token) {
   if (router.groups > 1) drop_losing_groups(router, keys);
 
   std::array<int, WD_MAX_TOP_K> ids;
+  std::array<float, WD_MAX_TOP_K> chosen;
   float chosen_total = 0;
   for (int slot = 0; slot < step.top_k; ++slot) {
     ids[slot] = take_best(keys);
-    chosen_total += scores[ids[slot]];
+    chosen[slot] = spoilt ? NAN : chosen_score(router, scores.data(), ids[slot]);
+    chosen_total += chosen[slot];
   }
   for (int slot = 0; slot < step.top_k; ++slot) {
     step.ids.store_id(token, slot, ids[slot]);
-    step.routing_weights.store(token, slot, routing_weight(router, scores[ids[slot]], chosen_total));
+    step.routing_weights.store(token, slot, routing_weight(router, chosen[slot], chosen_total));
   }
 }
 

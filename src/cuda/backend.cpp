@@ -1,83 +1,59 @@
 #include "ops/moe/backend.h"
 
-#include "base/error.h"
-#include "cuda/experts/select.h"
+#include "cuda/experts/launch.h"
 #include "cuda/experts/tuning_table.h"
+#include "cuda/plan.h"
 #include "cuda/router/launch.h"
+#include "cuda/router/split.h"
 #include "cuda/runtime/check.h"
 #include "cuda/runtime/device.h"
-#include "cuda/runtime/launcher.h"
 
 namespace wd::cuda {
 namespace {
 
-// Below this width most of a tile's stage would be padding.
-constexpr int kNarrowestTileLayer = 64;
-
-std::optional<Tuning> explicit_tuning(const wd_context& context) {
-  if (context.tuning == nullptr || *context.tuning == '\0') return std::nullopt;
-  return parse_tuning(context.tuning);
+CallPlan plan_on(const Launcher& launcher, const wd_context& context, const Block& block, int64_t tokens, int top_k) {
+  GpuFacts gpu = launcher.gpu();
+  gpu.code_version = code_version(launcher);
+  gpu.cooperative = launcher.may_cooperate();
+  const bool tabled = context.tuning == nullptr || *context.tuning == '\0';
+  const Wishes given{static_cast<wd_kernel>(context.kernel), context.batch_invariant != 0,
+                     parse_tuning(context.tuning)};
+  const auto wishes_for = [&given, tabled](const ExpertsStep& step) {
+    return tabled ? Wishes{given.kernel, given.batch_invariant, tabled_tuning(step, current_card)} : given;
+  };
+  return plan_call({block, tokens, top_k, context.workspace_bytes, wishes_for}, gpu);
 }
 
+// Launches what the plan says.
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const wd_context& context)
-      : launcher_(context),
-        kernel_(static_cast<wd_kernel>(context.kernel)),
-        tuning_(explicit_tuning(context)),
-        batch_invariant_(context.batch_invariant != 0) {}
+  CudaBackend(Launcher& launcher, const CallPlan& plan) : launcher_(launcher), plan_(plan) {}
 
   void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
   void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
   void select(const SelectStep& step) override { launch_select(launcher_, step); }
 
-  void route(const RouteStep& step) override {
-    if (step.logits.x.dtype != WD_BF16 || step.logits.weights.dtype != WD_BF16 || step.partial_sums.data == nullptr) {
-      Backend::route(step);
+  void route(const RouteStep& step, Workspace& workspace) override {
+    if (step.logits.x.dtype != WD_BF16 || step.logits.weights.dtype != WD_BF16) {
+      Backend::route(step, workspace);
       return;
     }
     RouteStep in_bf16 = step;
     if (step.gate && step.gate->weights.dtype != WD_BF16) in_bf16.gate.reset();
-    launch_router_matmul(launcher_, in_bf16);
-    launch_select(launcher_, in_bf16);
+    const Rows partial_sums = RouterSplit::take_partial_sums(step.logits.tokens, step.logits.outputs, workspace);
+    launch_router_matmul(launcher_, in_bf16, partial_sums);
+    launch_select(launcher_, in_bf16, partial_sums);
     if (step.gate && !in_bf16.gate) linear(*step.gate);
   }
 
-  void experts(const ExpertsStep& step) override {
-    const Tuning tuning = tuning_ ? *tuning_ : tabled_tuning(step, current_card);
-    const bool narrow = step.experts.hidden < kNarrowestTileLayer && step.experts.intermediate < kNarrowestTileLayer;
-    const bool scalar = kernel_ == WD_KERNEL_SCALAR || (kernel_ == WD_KERNEL_AUTO && narrow);
-    if (!scalar && step.pair_outputs.data != nullptr && prefers_ring(step, tuning, batch_invariant_) &&
-        has_ring_kernel(launcher_)) {
-      if (const std::optional<RingPlan> plan = plan_ring(step, launcher_.gpu(), tuning)) {
-        if (const std::optional<BurstPlans> burst = plan_burst(step, launcher_.gpu(), tuning)) {
-          launch_burst(launcher_, step, *burst);
-        } else {
-          launch_ring(launcher_, step, *plan);
-        }
-        return;
-      }
-    }
-    if (scalar) {
-      launch_scalar(launcher_, step);
-      return;
-    }
-    const std::optional<TilePlan> plan = plan_tiles(step, launcher_.gpu(), tuning);
-    if (!plan) {
-      fail(ErrorKind::kUnsupported, "the tile kernels need more than this GPU's {} bytes of shared memory a block",
-           launcher_.gpu().shared_bytes_per_block);
-    }
-    ExpertsStep tiled = step;
-    if (!step.experts.activation.gated()) tiled.experts.gate = step.experts.up;
-    std::visit([&](const auto& kernel) { launch_gate_up(launcher_, tiled, kernel); }, plan->gate_up);
-    std::visit([&](const auto& kernel) { launch_down(launcher_, tiled, kernel); }, plan->down);
+  void experts(const ExpertsStep& step, ExpertSet set, Workspace& workspace) override {
+    std::visit([&](const auto& kernels) { launch(launcher_, step, kernels, workspace); },
+               plan_.for_tokens(step.tokens).of(set).kernels);
   }
 
  private:
-  Launcher launcher_;
-  wd_kernel kernel_;
-  std::optional<Tuning> tuning_;
-  bool batch_invariant_;
+  Launcher& launcher_;
+  const CallPlan& plan_;
 };
 
 void check_pointers(const Matrix& matrix, const char* name) {
@@ -121,11 +97,23 @@ bool capturing(const wd_context& context) {
 
 }  // namespace
 
+PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
+  const CallPlan plan = plan_on(Launcher(context), context, block, tokens, top_k);
+  const auto& [chunk_tokens, routed, shared] = plan.chunk;
+  return {.name = routed ? routed->name() : nullptr,
+          .shared_name = shared ? shared->name() : nullptr,
+          .unmet = routed ? routed->unmet : nullptr,
+          .chunk_tokens = chunk_tokens,
+          .workspace_bytes = plan.workspace_bytes};
+}
+
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
-  CudaBackend backend(context);
+  Launcher launcher(context);
+  const CallPlan plan = plan_on(launcher, context, block, batch.tokens, batch.top_k);
   // Memory that a graph allocates does not exist yet while it is captured.
   if (!capturing(context)) check_pointers(context, block, batch);
-  wd::run_block(backend, block, batch, context.workspace, context.workspace_bytes);
+  CudaBackend backend(launcher, plan);
+  wd::run_block(backend, block, batch, plan.chunk.tokens, context.workspace);
 }
 
 }  // namespace wd::cuda

@@ -15,11 +15,16 @@ constexpr int64_t kLargestStride = int64_t{1} << 42;  // keeps every product of 
 
 }  // namespace
 
-void copy_sized(const void* given, void* copy, size_t known_bytes, const char* name) {
+size_t checked_size(const void* given, const char* name) {
   require(given != nullptr, "{} is null", name);
   size_t size = 0;
   std::memcpy(&size, given, sizeof size);
   require(size > sizeof size && size <= kLargestStruct, "{}.size is {}; set it to the struct's sizeof", name, size);
+  return size;
+}
+
+void copy_sized(const void* given, void* copy, size_t known_bytes, const char* name) {
+  const size_t size = checked_size(given, name);
   const auto* bytes = static_cast<const uint8_t*>(given);
   if (size > known_bytes && std::any_of(bytes + known_bytes, bytes + size, [](uint8_t byte) { return byte != 0; })) {
     fail(ErrorKind::kUnsupported, "{} sets fields that this release does not know (its size is {}, not {})", name, size,

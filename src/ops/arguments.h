@@ -3,11 +3,16 @@
 
 #include <warpdecode/warpdecode.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 
 namespace wd {
+
+// The `size` with which a public struct starts.
+size_t checked_size(const void* given, const char* name);
 
 // Copies a public struct, which may come from a program built against an older or a newer header.
 void copy_sized(const void* given, void* copy, size_t known_bytes, const char* name);
@@ -17,6 +22,13 @@ Struct read_sized(const Struct* given, const char* name) {
   Struct copy{};
   copy_sized(given, &copy, sizeof copy, name);
   return copy;
+}
+
+// Fills as much of a public struct as the caller's header knows. Its other fields may hold anything beforehand.
+template <class Struct>
+void write_sized(Struct* target, Struct filled, const char* name) {
+  filled.size = checked_size(target, name);
+  std::memcpy(target, &filled, std::min(filled.size, sizeof filled));
 }
 
 // A field of a public struct, for messages: "down.scales".

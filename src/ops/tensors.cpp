@@ -15,6 +15,17 @@ Rows aligned_rows(const void* data, int64_t stride, wd_dtype dtype, int64_t colu
           checked_stride(stride, bytes, bytes, alignment, {field.owner, stride_name}), dtype};
 }
 
+// The g at which g * sigmoid(alpha * g) reaches `cap`. It only rises from there, so to clamp g is to cap it.
+float gate_at_cap(double cap, double alpha) {
+  double low = cap;
+  double high = 2 * cap;
+  for (int bit = 0; bit < std::numeric_limits<float>::digits + 2; ++bit) {
+    const double middle = (low + high) / 2;
+    (middle * sigmoid(alpha * middle) < cap ? low : high) = middle;
+  }
+  return static_cast<float>(high);
+}
+
 }  // namespace
 
 void require_width(int32_t width, Field field) {
@@ -41,13 +52,18 @@ float checked_epsilon(float epsilon, Field field) {
 }
 
 Activation checked_activation(int32_t kind, float alpha, float beta, float limit, const char* owner) {
-  require_known(kind, WD_RELU2, {owner, "activation"});
+  require_known(kind, WD_SWIGLU_CAPPED, {owner, "activation"});
   require(std::isfinite(beta), "{}.beta is {}; it must be finite", owner, beta);
   require(limit >= 0, "{}.limit is {}; it must be positive, or 0 for none", owner, limit);
-  return {.kind = static_cast<wd_activation>(kind),
-          .alpha = checked_factor(alpha, {owner, "alpha"}),
+  alpha = checked_factor(alpha, {owner, "alpha"});
+  const bool capped = kind == WD_SWIGLU_CAPPED;
+  require(!capped || alpha > 0, "{}.alpha is {}; under a cap it must be positive", owner, alpha);
+  if (limit == 0) limit = std::numeric_limits<float>::infinity();
+  return {.kind = capped ? WD_SWIGLU : static_cast<wd_activation>(kind),
+          .alpha = alpha,
           .beta = beta,
-          .limit = limit == 0 ? std::numeric_limits<float>::infinity() : limit};
+          .limit = limit,
+          .gate_limit = capped ? gate_at_cap(limit, alpha) : limit};
 }
 
 Rows checked_rows(const void* data, int64_t stride, wd_dtype dtype, int64_t columns, Field field,

@@ -13,7 +13,7 @@ command -v cuobjdump >/dev/null || {
   exit 1
 }
 
-# The down kernels read ids and weights early by design: they always follow a kernel of ours that has already waited.
+# The down and combine kernels read ids and weights early by design: they always follow a kernel of ours that has already waited.
 # ptxas 13.0 can give a copy with a cache policy a uniform offset too; it then reads "desc[UR1]", and is illegal.
 cuobjdump --dump-ptx --dump-sass "$archive" | awk '
   /\.entry / { name = $0; sub(/.*\.entry /, "", name); sub(/\(.*/, "", name); portable[name] = 1 }
@@ -21,8 +21,8 @@ cuobjdump --dump-ptx --dump-sass "$archive" | awk '
   /Function :/ { kernel = $3; native[kernel] = 1 }
   / ACQBULK/ { waits[kernel] = 1 }
   / LDG[.A-Z0-9]*\.CONSTANT/ { fault[kernel] = "has a non-coherent load" }
-  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct|burst)_down/ { fault[kernel] = "loads before its wait" }
-  / (STL|LDL)[. ]/ && kernel ~ /(tile|direct)_(gate_up|down)|ring_experts/ { fault[kernel] = "spills registers" }
+  / (LDG|LDGSTS|LD)[. ]/ && !(kernel in waits) && kernel !~ /(tile|direct|burst)_down|combine_pairs/ { fault[kernel] = "loads before its wait" }
+  / (STL|LDL)[. ]/ && kernel ~ /(tile|direct)_(gate_up|down)|(ring|grouped)_experts/ { fault[kernel] = "spills registers" }
   / LDGSTS.*desc\[UR[0-9]*[13579]\]/ { fault[kernel] = "has an illegal copy" }
   / (STG|ST|ATOMG|RED|REDG)[. ]/ && !(kernel in waits) { fault[kernel] = "stores before its wait" }
   function report(which, what) { print which ": " what; failed = 1 }

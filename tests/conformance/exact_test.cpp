@@ -256,6 +256,8 @@ TEST_P(Exact, ActivationsHaveTheirPublishedValues) {
       {{.limit = 1}, {-3, 20}, -0.142278},  // the gate has no lower limit
       {{.alpha = 1.702F, .beta = 1, .limit = 7}, {20, -20}, -41.99972},
       {{.alpha = 1.702F, .beta = 1, .limit = 7}, {-1, 2}, -0.462613},
+      {{.activation = WD_SWIGLU_CAPPED, .limit = 1}, {20, -20}, -1},
+      {{.activation = WD_SWIGLU_CAPPED, .limit = 1}, {1.125F, 0.5F}, 0.424640},
       {{.activation = WD_GEGLU_TANH}, {1, 2}, 1.682384},
       {{.activation = WD_GEGLU_TANH}, {-3, 2}, -0.00727478},  // the exact GELU gives -0.0081
       {{.activation = WD_RELU2}, {0, 3}, 9},

@@ -78,7 +78,7 @@ constexpr Refusal kRefusals[] = {
     {"format 99 is unknown", WD_SPOIL(a.experts.format = 99), WD_UNSUPPORTED},
     {"group_size is 48", WD_SPOIL(a.experts.group_size = 48)},
     {"group_size is 16", WD_SPOIL(a.experts.group_size = 16)},
-    {"experts.activation 3 is unknown", WD_SPOIL(a.experts.activation = 3), WD_UNSUPPORTED},
+    {"experts.activation 4 is unknown", WD_SPOIL(a.experts.activation = 4), WD_UNSUPPORTED},
     {"experts.alpha is nan", WD_SPOIL(a.experts.alpha = kNan)},
     {"experts.beta is inf", WD_SPOIL(a.experts.beta = kInfinity)},
     {"experts.limit is -1", WD_SPOIL(a.experts.limit = -1)},
@@ -117,7 +117,7 @@ constexpr Refusal kRefusals[] = {
     {"router.row_stride is 64", WD_SPOIL(a.router.row_stride = 64)},
     {"router.dtype is E4M3", WD_SPOIL(a.router.dtype = WD_E4M3)},
     {"router.logit_dtype is I32", WD_SPOIL(a.router.logit_dtype = WD_I32)},
-    {"router.scoring 4 is unknown", WD_SPOIL(a.router.scoring = 4), WD_UNSUPPORTED},
+    {"router.scoring 5 is unknown", WD_SPOIL(a.router.scoring = 5), WD_UNSUPPORTED},
     {"router.scale is inf", WD_SPOIL(a.router.scale = kInfinity)},
     {"router.num_groups is 33", WD_SPOIL(a.router.num_groups = 33)},
     {"router.num_experts is 8; it must be a multiple of 3", WD_SPOIL(a.router.num_groups = 3)},
@@ -242,7 +242,7 @@ TEST(Library, WorkspaceStopsGrowingAndMayExceedTwoGibibytes) {
     return result;
   };
   for (int tokens = 1; tokens <= 64; ++tokens) EXPECT_GE(bytes(tokens), bytes(tokens - 1));
-  EXPECT_EQ(bytes(INT32_MAX), bytes(64));
+  EXPECT_EQ(bytes(INT32_MAX), bytes(8192));
   EXPECT_GT(bytes(64), size_t{1} << 31);
 }
 

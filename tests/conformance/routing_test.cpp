@@ -172,18 +172,30 @@ TEST_P(Routing, OneUnitInTheLastPlaceDecides) {
   }
 }
 
-TEST_P(Routing, OneNanLogitRanksLastAndSpoilsTheSoftmax) {
+TEST_P(Routing, OneNanLogitRanksLastAndSpoilsEveryWeight) {
   for (const int experts : {8, 40}) {
-    for (const bool renormalize : {false, true}) {
+    for (int rule = 0; rule < 2 * (WD_SCORE_SPARSEMIXER + 1); ++rule) {
+      const Layer layer(
+          RouterSpec{.experts = experts, .scoring = static_cast<wd_scoring>(rule / 2), .renormalize = rule % 2 == 1});
       std::vector<float> logits(experts, -1);
       logits[1] = kNan;
       logits[experts - 1] = 3;
-      const Tokens tokens =
-          route_one(variant(), Layer(RouterSpec{.experts = experts, .renormalize = renormalize}), logits, 3);
+      const Tokens tokens = route_one(variant(), layer, logits, 3);
       EXPECT_EQ(tokens.ids_of(0), (Ids{experts - 1, 0, 2}));
-      EXPECT_TRUE(std::isnan(tokens.weights.load(0, 0))) << experts << " experts";
+      for (int slot = 0; slot < 3; ++slot) {
+        EXPECT_TRUE(std::isnan(tokens.weights.load(0, slot))) << experts << " experts, rule " << rule;
+      }
     }
   }
+}
+
+// 1.75 is near 2, and 1.5 is near only 1.75.
+TEST_P(Routing, SparseMixerSharesAWeightWithTheLowerLogitsNearIt) {
+  const Layer layer(RouterSpec{.experts = 5, .scoring = WD_SCORE_SPARSEMIXER, .jitter = 0.1F});
+  const Tokens tokens = route_one(variant(), layer, {1.5F, 2, -kInfinity, 1.75F, 1.75F}, 2);
+  EXPECT_EQ(tokens.ids_of(0), (Ids{1, 3}));
+  EXPECT_NEAR(tokens.weights.load(0, 0), 1 / (1 + 2 * std::exp(-0.25)), 2e-6);
+  EXPECT_NEAR(tokens.weights.load(0, 1), 1 / (2 + std::exp(-0.25)), 2e-6);
 }
 
 TEST_P(Routing, SaturatedScoresStillRankByLogit) {

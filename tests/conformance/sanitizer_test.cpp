@@ -34,7 +34,12 @@ TEST_P(Sanitizer, WholeSteps) {
         Fence::kExact);
 }
 
-// Lone warps take the down strips of small groups, and teams those of the others.
+// The grouped kernels' widest loop, and an expert with several groups.
+TEST_P(SanitizerOnce, HundredsOfPairsOnOneExpert) {
+  check(Layer(ExpertsSpec{.experts = 1, .hidden = 328, .intermediate = 72}), {.count = 62, .top_k = 8}, Fence::kExact);
+}
+
+// Lone warps take the down strips of small groups, and warpgroups those of the others.
 TEST_P(Sanitizer, WholeStepsOfShortRows) {
   const Layer layer(
       ExpertsSpec{.format = format(), .experts = 5, .hidden = 96, .intermediate = 96, .bias_dtype = WD_BF16});
@@ -42,7 +47,7 @@ TEST_P(Sanitizer, WholeStepsOfShortRows) {
 }
 
 // The ring and burst kernels fetch scales and biases in vectors of 16 bytes. Every expert is chosen.
-TEST_P(Sanitizer, NotesThatEndInsideAVector) {
+TEST_P(Sanitizer, MetadataThatEndsInsideAVector) {
   for (const wd_dtype scale_dtype : {WD_BF16, WD_E8M0}) {
     const Layer layer(ExpertsSpec{.format = format(),
                                   .experts = 3,

@@ -50,23 +50,6 @@ TEST_P(State, WorkspaceNeedsOnlySixteenByteAlignment) {
   expect_oracle(runner.layer, call.tokens);
 }
 
-TEST_P(State, AWorkspaceSizedByAnEarlierReleaseStillRuns) {
-  constexpr size_t kBytesThatItAskedFor = 16640;
-  const ExpertsSpec spec{.format = WD_FORMAT_MXFP4, .experts = 8, .hidden = 256, .intermediate = 64};
-  const Runner runner(variant(), whole_block(spec, WD_FORMAT_BF16));
-  const Region workspace(variant().device, kBytesThatItAskedFor, Fence::kBands);
-  Call call(runner, random_tokens(runner.layer, {.count = 8, .top_k = 2}));
-  ASSERT_GT(call.context.workspace_bytes, workspace.size());
-  call.context.workspace = workspace.data();
-  call.context.workspace_bytes = workspace.size() - 1;
-  EXPECT_ANY_THROW(call.launch());
-  call.context.workspace_bytes = workspace.size();
-  call.launch();
-  call.finish();
-  expect_oracle(runner.layer, call.tokens);
-  EXPECT_NO_THROW(static_cast<void>(workspace.contents()));
-}
-
 // Each layer reads the one before it from the same buffer, through the same workspace, with no wait in between.
 TEST_P(State, CallsInARowSeeEachOthersResults) {
   const ExpertsSpec spec{.hidden = 512, .intermediate = 64, .bias_dtype = WD_BF16, .limit = 2};

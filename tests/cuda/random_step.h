@@ -5,7 +5,7 @@
 #include <bit>
 #include <random>
 
-#include "cuda/experts/shared_layout.h"
+#include "cuda/experts/smem_layout.h"
 #include "format/formats.h"
 #include "ops/moe/block.h"
 
@@ -13,8 +13,8 @@ namespace wd {
 
 constexpr GpuFacts kH100{132, 227 << 10, 3352};
 constexpr GpuFacts kH200{132, 227 << 10, 4814};
-constexpr GpuFacts kA100{108, 163 << 10, 2039};
-constexpr GpuFacts kL4{58, 99 << 10, 300};
+constexpr GpuFacts kA100{108, 163 << 10, 2039, 80};
+constexpr GpuFacts kL4{58, 99 << 10, 300, 80};
 
 inline Matrix dense_matrix(int rows, int columns, const FormatInfo& format) {
   Matrix matrix{};

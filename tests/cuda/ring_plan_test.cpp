@@ -27,7 +27,7 @@ void expect_every_stage_fits(const RingPlan& plan, const RingPhase& phase, int b
     for (int strips = 1; strips <= phase.most_strips[size]; ++strips) {
       const int units = phase.stage_units[strips - 1][size];
       ASSERT_GE(units, 1);
-      ASSERT_LE(strips * ceil_div(1 << size, plan.team_pairs), kTeams);
+      ASSERT_LE(strips * ceil_div(1 << size, plan.warpgroup_pairs), kRingConsumers);
       ASSERT_LE(phase.lay_out(bits, strips, units, 1 << size, true).bytes, plan.ring_bytes);
     }
   }
@@ -42,7 +42,8 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
     if (i % 3 == 0) step.experts.up.bias.data = step.experts.down.bias.data = bias.data();
     GpuFacts gpu = i % 7 < 3 ? kH200 : kH100;
     if (i % 5 == 0) gpu = {16, gpu.shared_bytes_per_block, gpu.memory_gigabytes_per_second * 16 / gpu.multiprocessors};
-    const RingPlan plan = plan_ring(step, gpu, random_ring_tuning(random)).value_or(RingPlan{});
+    ASSERT_EQ(ring_obstacle(step.experts, gpu), nullptr);
+    const RingPlan plan = plan_ring(step, gpu, random_ring_tuning(random));
     ASSERT_GT(plan.ring_bytes, 0);
     ASSERT_LE(kTableOffset + plan.shared.bytes, gpu.shared_bytes_per_block);
     for (const RingPhase& phase : plan.phases) {
@@ -56,14 +57,14 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
 TEST(RingPlan, OtherLayersAndSmallCardsAreLeftToTheTileKernels) {
   std::mt19937 random(2);
   const ExpertsStep step = random_step(random, kRingStepColumns);
-  EXPECT_TRUE(plan_ring(step, kH100, {}));
-  EXPECT_FALSE(plan_ring(step, kL4, {}));
+  EXPECT_EQ(ring_obstacle(step.experts, kH100), nullptr);
+  EXPECT_NE(ring_obstacle(step.experts, kL4), nullptr);
   ExpertsStep ragged = step;
   ragged.experts.down.columns += 8;
-  EXPECT_FALSE(plan_ring(ragged, kH100, {}));
+  EXPECT_NE(ring_obstacle(ragged.experts, kH100), nullptr);
   ExpertsStep unaligned = step;
   unaligned.experts.up.weights.row_stride += 4;
-  EXPECT_FALSE(plan_ring(unaligned, kH100, {}));
+  EXPECT_NE(ring_obstacle(unaligned.experts, kH100), nullptr);
 }
 
 TEST(RingPlan, FasterMemoryGetsLargerStagesExceptInFourBits) {
@@ -79,7 +80,7 @@ TEST(RingPlan, FasterMemoryGetsLargerStagesExceptInFourBits) {
                             {WD_FORMAT_MXFP4, kH100, 2, 32, 64},
                             {WD_FORMAT_MXFP4, kH200, 2, 32, 64}}) {
     const ExpertsStep step = dense_step(given.format, 4096, 1536, 128, 8, 8);
-    const RingPlan plan = plan_ring(step, given.gpu, {}).value_or(RingPlan{});
+    const RingPlan plan = plan_ring(step, given.gpu, {});
     const RingPhase& gate_up = plan.phases[kGateUpPhase];
     EXPECT_EQ(gate_up.tiles, given.tiles);
     const int strips = gate_up.most_strips[0];
@@ -89,7 +90,7 @@ TEST(RingPlan, FasterMemoryGetsLargerStagesExceptInFourBits) {
   }
 }
 
-TEST(RingPlan, ANoteThatEndsInsideAVectorIsFound) {
+TEST(RingPlan, MetadataThatEndsInsideAVectorIsFound) {
   alignas(16) const std::array<uint8_t, 64> scales{};
   std::mt19937 random(5);
   Experts experts = random_step(random, kRingStepColumns).experts;
@@ -98,7 +99,7 @@ TEST(RingPlan, ANoteThatEndsInsideAVectorIsFound) {
     experts.count = count;
     const RingPhase phase = describe_phase(experts, kDownPhase);
     EXPECT_EQ(phase.first_expert_in_part_vector, first_expert);
-    EXPECT_EQ(phase.part_vectors[0][kGlobalScaleNote], count == 8 ? nullptr : &scales.at(4 * first_expert));
+    EXPECT_EQ(phase.part_vectors[0][kGlobalScaleField], count == 8 ? nullptr : &scales.at(4 * first_expert));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <string>
 
+#include "cuda/plan.h"
 #include "cuda/router/split.h"
 #include "ops/moe/validate.h"
 #include "support/layer.h"
@@ -17,17 +18,16 @@ namespace {
 class Recorder final : public Backend {
  public:
   std::string steps;
-  ExpertsStep last_experts{};
 
-  Recorder(const Layer& layer, const TokensSpec& spec, bool returns_routing = true, size_t missing_bytes = 0) {
+  Recorder(const Layer& layer, const TokensSpec& spec, bool returns_routing = true) {
     const LayerView view(layer, in_place);
     const Block block = checked_block(&view.block);
     const Tokens tokens = random_tokens(layer, spec);
     wd_batch batch = tokens.view(in_place);
     if (!returns_routing) batch.ids = batch.routing_weights = nullptr;
-    workspace_.resize(workspace_bytes(block, spec.count, spec.top_k) - missing_bytes);
-    check_workspace_bytes(block, checked_batch(&batch, block), workspace_.size());
-    run_block(*this, block, checked_batch(&batch, block), workspace_.data(), workspace_.size());
+    workspace_.resize(most_workspace_bytes(block, spec.count, spec.top_k));
+    run_block(*this, block, checked_batch(&batch, block), std::min(spec.count, decode_chunk_tokens(spec.top_k)),
+              workspace_.data());
   }
 
   void convert(const ConvertStep& step) override {
@@ -43,15 +43,16 @@ class Recorder final : public Backend {
     writes(step.ids, step.tokens, step.top_k);
     writes(step.routing_weights, step.tokens, step.top_k);
   }
-  void route(const RouteStep& step) override {
-    writes(step.partial_sums, step.logits.tokens, RouterSplit::most_token_sums(step.logits.outputs));
-    Backend::route(step);
+  void route(const RouteStep& step, Workspace& workspace) override {
+    const LinearStep& logits = step.logits;
+    writes(RouterSplit::take_partial_sums(logits.tokens, logits.outputs, workspace), logits.tokens,
+           RouterSplit::most_token_sums(logits.outputs));
+    Backend::route(step, workspace);
   }
-  void experts(const ExpertsStep& step) override {
+  void experts(const ExpertsStep& step, ExpertSet /*set*/, Workspace& workspace) override {
     steps += text("experts:", step.tokens, "x", step.top_k, " ");
-    last_experts = step;
     EXPECT_EQ(reinterpret_cast<uintptr_t>(step.x.data) % 16, 0);
-    writes(step.neurons, step.pairs(), step.experts.intermediate);
+    writes(take_neurons(step, workspace), step.pairs(), step.experts.intermediate);
     writes(step.y, step.tokens, step.experts.hidden);
   }
 
@@ -80,7 +81,7 @@ TEST(BlockSteps, AlignedBf16IsReadInPlace) {
   EXPECT_EQ(Recorder(layer, {.x_dtype = WD_F16}).steps, "convert experts:4x2 ");
 }
 
-TEST(BlockSteps, ChunksHoldAtMost64TokensAnd1024Pairs) {
+TEST(BlockSteps, DecodeChunksHoldAtMost64TokensAnd1024Pairs) {
   const Layer layer(allocate_experts({.hidden = 8, .intermediate = 8}));
   EXPECT_EQ(Recorder(layer, {.count = 129}).steps, "experts:64x2 experts:64x2 experts:1x2 ");
   EXPECT_EQ(Recorder(layer, {.count = 64, .top_k = 22}).steps, "experts:46x22 experts:18x22 ");
@@ -98,16 +99,6 @@ TEST(BlockSteps, ScratchTensorsAreAlignedAndApart) {
     EXPECT_EQ(recorder.steps, text("linear select linear convert experts:", count, "x1 experts:", count, "x3 "));
     EXPECT_EQ(recorder.most_writes_to_a_byte(), 1);
   }
-}
-
-// Programs that fixed that size keep their kernels, and so their bits.
-TEST(BlockSteps, AWorkspaceWithNoRoomForTheCounterKeepsThePairOutputs) {
-  const Layer layer(allocate_experts({}));
-  EXPECT_NE(Recorder(layer, {}).last_experts.counter, nullptr);
-  const Recorder earlier(layer, {}, true, 256);
-  EXPECT_EQ(earlier.last_experts.counter, nullptr);
-  EXPECT_NE(earlier.last_experts.pair_outputs.data, nullptr);
-  EXPECT_EQ(Recorder(layer, {}, true, 512).last_experts.pair_outputs.data, nullptr);
 }
 
 TEST(BlockSteps, TheRoutersSlicesCoverItsColumnsAndFitTheScratch) {

@@ -116,7 +116,9 @@ wd_router router_view(const Layer& layer, const RouterSpec& spec, const Relocate
           .scale = spec.scale,
           .num_groups = spec.groups,
           .kept_groups = spec.kept_groups,
-          .group_score = spec.group_score};
+          .group_score = spec.group_score,
+          .jitter = spec.jitter,
+          .reserved = 0};
 }
 
 }  // namespace

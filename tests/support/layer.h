@@ -27,6 +27,7 @@ struct RouterSpec {
   int groups = 0;
   int kept_groups = 0;
   wd_group_score group_score = WD_GROUP_MAX;
+  float jitter = 0;
   int padding = 0;  // elements after each row of weights, and before the first
 };
 

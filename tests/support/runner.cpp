@@ -1,5 +1,7 @@
 #include "support/runner.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -35,6 +37,15 @@ void collect_outputs(const Call& call) {
     throw std::runtime_error(text("byte ", byte, " of batch tensor ", i, " is no output, but was written"));
   }
   static_cast<void>(call.workspace.contents());
+}
+
+// Other kernels stand in only where the plan says why.
+void check_plan(const Call& call) {
+  if (!call.runner.layer.experts || call.batch.tokens == 0) return;
+  const wd_plan plan = call.plan();
+  const char* expected = plan.unmet == nullptr ? call.runner.variant.plans : "@(tile|ring)/*";
+  if (fnmatch(expected, plan.name, FNM_EXTMATCH) != 0)
+    throw std::runtime_error(text(call.description(), ": the plan is ", plan.name, ", not ", expected));
 }
 
 }  // namespace
@@ -82,6 +93,13 @@ Call::Call(const Runner& on, Tokens given)
   if (on.fence != Fence::kBands) workspace.poison();
 }
 
+wd_plan Call::plan() const {
+  wd_plan found{.size = sizeof found};
+  if (wd_plan_block(&context, &runner.view.block, batch.tokens, batch.top_k, &found) != WD_OK)
+    throw std::runtime_error(text(description(), ": ", wd_last_error()));
+  return found;
+}
+
 wd_status Call::try_launch() const {
   const wd_block& block = runner.view.block;
   if (!runner.layer.experts) return wd_route(&context, block.router, &batch);
@@ -91,6 +109,7 @@ wd_status Call::try_launch() const {
 
 void Call::launch() const {
   if (try_launch() != WD_OK) throw std::runtime_error(text(description(), ": ", wd_last_error()));
+  check_plan(*this);
 }
 
 void Call::wait() const {

@@ -39,7 +39,9 @@ struct Call {
 
   Call(const Runner& on, Tokens given);
 
-  // By the narrowest entry point that takes the layer.
+  [[nodiscard]] wd_plan plan() const;
+
+  // By the narrowest entry point that takes the layer. launch() also throws if the plan is not the variant's.
   [[nodiscard]] wd_status try_launch() const;
   void launch() const;
   void wait() const;

@@ -10,6 +10,7 @@ namespace wd::test {
 struct Variant {
   const char* name;
   wd_device device;
+  const char* plans = "*";  // the names that its calls' plans may have, as a pattern for fnmatch
   wd_kernel kernel = WD_KERNEL_AUTO;
   bool overlap_launch = false;
   const char* tuning = nullptr;

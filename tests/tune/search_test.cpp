@@ -74,6 +74,18 @@ TEST(Search, KeepsNoGainThatIsSmallLuckyOneSidedOrChangesBits) {
   EXPECT_EQ(on_fresh_tokens(std::nullopt), "none");
 }
 
+TEST(Search, ChoosesADesignOnlyWhereItBeatsTheRule) {
+  const auto best_where_ring_takes = [](double time) {
+    return text_of(search({knobs_named({}), {}, designs_named({})}, 1, 1, [&](const Tuning& tuning, int, Tokens) {
+      return tuning.design == Design::kRing ? Times{time, time} : Times{100, 100};
+    }));
+  };
+  EXPECT_EQ(best_where_ring_takes(85), "ring");
+  EXPECT_EQ(best_where_ring_takes(100), "none");
+  EXPECT_THAT(designs_named({"ring_"}), testing::IsEmpty());
+  EXPECT_THAT(knobs_named({"design"}), testing::IsEmpty());
+}
+
 TEST(Search, ARangeShrinksWhereItsSmallestBatchWouldLose) {
   const Finding found = search_with([](int tokens, Tokens) { return tokens == 8 ? Times{90, 90} : Times{110, 90}; });
   EXPECT_EQ(std::pair(found.fewest_tokens, text_of(found)), std::pair(8, tuning_text(one_highest())));

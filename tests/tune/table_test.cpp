@@ -89,6 +89,23 @@ TEST(TuningFile, KeepsEveryFormatAndLaunchParameter) {
   }
 }
 
+TEST(TuningFile, OpensAsTheFirstReleaseWroteItAndMayNameADesign) {
+  const std::string released = R"({
+  "version": 1,
+  "entries": [
+    {"card": "Card 1", "hidden": 2048, "intermediate": 768, "experts": 128, "top_k": 8,
+     "format": "fp8", "tokens": [3, 4], "tuning": {"prefetch": 4, "head": 8, "ring_claim": 2}}
+  ]
+}
+)";
+  EXPECT_EQ(tuning_table_text(parse_tuning_table(released, "t.json")), released);
+  const std::string with_design = replaced(released, R"("tuning")", R"("design": "ring", "tuning")");
+  EXPECT_EQ(tuning_table_text(parse_tuning_table(with_design, "t.json")), with_design);
+  use_tuning_table(parse_tuning_table(replaced(released, R"("tuning")", R"("design": "grouped", "note")"), "t.json"));
+  EXPECT_EQ(looked_up(4), "grouped");
+  EXPECT_THAT(refusal_of(replaced(with_design, "ring", "rink")), HasSubstr("it must be scalar, tile, ring or grouped"));
+}
+
 TEST(TuningFile, IsReadAsEditorsSaveIt) {
   const std::string text = tuning_table_text({entry(3, 4, 1)});
   std::string windows = "\xff\xfe";

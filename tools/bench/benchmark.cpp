@@ -132,6 +132,7 @@ void run(measure::Device& device, const Layer& layer, const Settings& settings,
         const wd_context context = context_of(settings, variant);
         Row row{layer, routing, tokens, variant, {}, {}, {}};
         try {
+          row.plan = workload.plan(context);
           workload.poison_outputs();
           const std::vector<double> times = timer.times_of([&](int call) { workload.run(context, call); });
           Timing timing = timer.against_floor(times, pool.bytes_read(workload.distinct_experts()));

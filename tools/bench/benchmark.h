@@ -73,6 +73,7 @@ struct Row {
   std::optional<Timing> timing;  // absent if the library refused the call
   std::string refusal;
   std::optional<Accuracy> accuracy;
+  wd_plan plan{};
 };
 
 // Throws for sizes that the library does not take.

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "bench/report.h"
+#include "device_choice.h"
 #include "format/exceptions.h"
 #include "format/formats.h"
 
@@ -53,7 +54,7 @@ std::vector<Variant> variants_of(const Options& options) {
   std::vector<Variant> variants;
   for (const std::string& name : split(options.kernels)) {
     const auto* found = std::ranges::find(kKernelNames, name);
-    require(found != kKernelNames.end(), "--kernel has '{}'; it takes auto, scalar or tile", name);
+    require(found != kKernelNames.end(), "--kernel has '{}'; it takes auto, scalar, tile or grouped", name);
     const auto kernel = static_cast<wd_kernel>(found - kKernelNames.begin());
     for (const std::string& tuning : tunings) {
       if (invariant != "on") variants.push_back({kernel, tuning, false});
@@ -61,14 +62,6 @@ std::vector<Variant> variants_of(const Options& options) {
     }
   }
   return variants;
-}
-
-wd_device device_of(const std::string& name) {
-  require(name == "auto" || name == "cpu" || name == "cuda", "--device is '{}'; it takes auto, cpu or cuda", name);
-  if (name == "cpu") return WD_DEVICE_CPU;
-  const bool found = wd_cuda_device_count() > 0;
-  require(found || name == "auto", "--device is cuda, but no GPU was found");
-  return found ? WD_DEVICE_CUDA : WD_DEVICE_CPU;
 }
 
 std::vector<FormatInfo> formats_of(const std::string& list) {
@@ -153,7 +146,7 @@ Settings settings_of(const Options& options) {
   require(!options.route || options.routings == "uniform", "--routing is '{}', but --route's tokens are always uniform",
           options.routings);
   Settings settings;
-  settings.device = device_of(options.device);
+  settings.device = device_named(options.device);
   settings.threads = options.threads;
   for (const std::string& word : split(options.tokens)) settings.tokens.push_back(token_count(word));
   settings.routings = routings_of(options.routings);

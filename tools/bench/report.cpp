@@ -19,6 +19,11 @@ std::string accuracy_columns(const std::optional<Accuracy>& accuracy) {
                      accuracy->passes() ? "" : " FAILED");
 }
 
+std::string plan_words(const wd_plan& plan) {
+  if (plan.name == nullptr) return "";
+  return plan.unmet == nullptr ? fmt::format(": {}", plan.name) : fmt::format(": {}, since {}", plan.name, plan.unmet);
+}
+
 const char* scope_name(const Settings& settings) {
   if (settings.router_alone) return "router alone";
   return settings.whole_block ? "whole block" : "routing supplied";
@@ -37,6 +42,8 @@ Json json_of(const Row& row) {
             {"tokens", row.tokens},
             {"kernel", kKernelNames.at(row.variant.kernel)},
             {"tuning", row.variant.tuning}};
+  if (row.plan.name != nullptr) json["plan"] = row.plan.name;
+  if (row.plan.unmet != nullptr) json["unmet"] = row.plan.unmet;
   if (row.variant.batch_invariant) json["batch_invariant"] = true;
   if (row.timing) {
     json["microseconds"] = row.timing->microseconds;
@@ -75,7 +82,7 @@ std::string table_line(const Row& row) {
   const std::string start = fmt::format("{:<7} {:6}", routing_name(row.routing), row.tokens);
   const std::string variant = kKernelNames.at(row.variant.kernel) +
                               (row.variant.tuning.empty() ? "" : " " + row.variant.tuning) +
-                              (row.variant.batch_invariant ? " invariant" : "");
+                              (row.variant.batch_invariant ? " invariant" : "") + plan_words(row.plan);
   if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
   const Timing& timing = *row.timing;
   const std::string router = timing.router_microseconds ? fmt::format(" {:9.1f}", *timing.router_microseconds) : "";

@@ -8,7 +8,7 @@
 
 namespace wd::bench {
 
-constexpr std::array<const char*, 3> kKernelNames{"auto", "scalar", "tile"};  // by wd_kernel
+constexpr std::array<const char*, 4> kKernelNames{"auto", "scalar", "tile", "grouped"};  // by wd_kernel
 
 // Lines of text, each with its newline.
 std::string table_heading(const Layer& layer, const Settings& settings);

@@ -45,6 +45,14 @@ void Workload::run(const wd_context& context, int call) const {
   forward(context, pool_->block(call % pool_->layers()), call);
 }
 
+wd_plan Workload::plan(const wd_context& context) const {
+  wd_plan found{};
+  found.size = sizeof found;
+  succeed(
+      wd_plan_block(&context, &pool_->block(0), static_cast<int64_t>(tokens_), static_cast<int32_t>(top_k_), &found));
+  return found;
+}
+
 void Workload::run_without_router(const wd_context& context, int call) const {
   wd_block block = pool_->block(call % pool_->layers());
   block.router = nullptr;

@@ -22,6 +22,8 @@ class Workload {
   // Adds the stream and the workspace to `context`. Throws a Refusal if the library does not take the call.
   void run(const wd_context& context, int call) const;
 
+  [[nodiscard]] wd_plan plan(const wd_context& context) const;
+
   // The same call, supplied with the routing that the router chose in the last run.
   void run_without_router(const wd_context& context, int call) const;
 

@@ -28,6 +28,11 @@ class Descent {
 
   Tuning run(const Space& space) {
     for (const Tuning& start : space.starts) take_if_faster(start);
+    for (const Design design : space.designs) {
+      Tuning changed = best_;
+      changed.design = design;
+      take_if_faster(changed);
+    }
     for (int pass = 0; pass < kMostPasses && improve(space.knobs); ++pass) {
     }
     drop_idle_knobs();
@@ -64,6 +69,9 @@ class Descent {
   // What an entry leaves to the planner keeps up with later versions of it.
   void drop_idle_knobs() {
     const double limit = time_of(best_) * kNoise;
+    Tuning by_rule = best_;
+    by_rule.design.reset();
+    if (time_of(by_rule) <= limit) best_ = by_rule;
     for (const Knob& knob : tuning_knobs()) {
       Tuning without = best_;
       (without.*knob.field).reset();

@@ -1,4 +1,4 @@
-// Finds the launch parameters for one batch size. It sees the GPU only through a Stopwatch.
+// Finds the design and launch parameters for one batch size. It sees the GPU only through a Stopwatch.
 #pragma once
 
 #include <array>
@@ -17,12 +17,13 @@ enum class Tokens : std::uint8_t { kSearch, kFresh };
 
 using Times = std::array<double, 2>;  // microseconds, under uniform and under skewed routing
 
-// Empty if the library refuses the tuning, or if it changes a bit of the output.
+// Empty if the library refuses the tuning, or if its launch parameters change a bit of its design's output.
 using Stopwatch = std::function<std::optional<Times>(const Tuning& tuning, int tokens, Tokens which)>;
 
 struct Space {
-  std::vector<Knob> knobs;     // those to vary
-  std::vector<Tuning> starts;  // to try first
+  std::vector<Knob> knobs;        // those to vary
+  std::vector<Tuning> starts;     // to try first
+  std::vector<Design> designs{};  // to try in place of the planner's
 };
 
 struct Finding {

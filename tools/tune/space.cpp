@@ -58,8 +58,9 @@ std::vector<Knob> knobs_named(const std::vector<std::string>& prefixes) {
     return !knob.changes_bits && knob.name.starts_with(prefix);
   };
   for (const std::string& prefix : prefixes) {
-    require(std::ranges::any_of(tuning_knobs(), [&](const Knob& knob) { return fits(knob, prefix); }),
-            "--vary has '{}'; no launch parameter that keeps the output's bits starts so", prefix);
+    require(
+        prefix == "design" || std::ranges::any_of(tuning_knobs(), [&](const Knob& knob) { return fits(knob, prefix); }),
+        "--vary has '{}'; no launch parameter that keeps the output's bits starts so", prefix);
   }
   std::vector<Knob> knobs;
   for (const Knob& knob : tuning_knobs()) {
@@ -67,6 +68,11 @@ std::vector<Knob> knobs_named(const std::vector<std::string>& prefixes) {
     if (named || (prefixes.empty() && !knob.changes_bits)) knobs.push_back(knob);
   }
   return knobs;
+}
+
+std::vector<Design> designs_named(const std::vector<std::string>& prefixes) {
+  if (!prefixes.empty() && std::ranges::find(prefixes, "design") == prefixes.end()) return {};
+  return {Design::kTile, Design::kRing, Design::kGrouped};
 }
 
 std::vector<Tuning> winners_in(const fs::path& place) {

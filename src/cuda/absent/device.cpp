@@ -5,6 +5,10 @@
 namespace wd::cuda {
 
 int device_count() { return 0; }
+void require_device() { refuse(); }
+PlanSummary plan_block(const wd_context& /*context*/, const Block& /*block*/, int64_t /*tokens*/, int /*top_k*/) {
+  refuse();
+}
 std::string device_name() { refuse(); }
 void run_block(const wd_context& /*context*/, const Block& /*block*/, const Batch& /*batch*/) { refuse(); }
 void FreeOnDevice::operator()(uint8_t* /*data*/) const {}

@@ -1,6 +1,6 @@
 // Brings activations of another type or alignment to the BF16 rows that the expert kernels read.
+#include "cuda/experts/launch.h"
 #include "cuda/ptx/portable.cuh"
-#include "cuda/runtime/launcher.h"
 
 namespace wd::cuda {
 namespace {
@@ -19,5 +19,7 @@ __global__ void convert_rows(const __grid_constant__ ConvertStep step) {
 void launch_convert(Launcher& launcher, const ConvertStep& step) {
   launcher.launch(convert_rows, {dim3(ceil_div(step.columns, kWarps * kWarpSize), step.tokens), kWarps}, step);
 }
+
+int code_version(const Launcher& launcher) { return launcher.code_version(convert_rows); }
 
 }  // namespace wd::cuda

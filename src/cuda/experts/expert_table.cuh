@@ -40,37 +40,38 @@ class ExpertTableOf {
     __syncthreads();
   }
 
-  // One thread calls counted(groups) before the last barrier. Up to three slices of the head are asked for.
+  // One thread calls counted(groups) before the last barrier. Up to three slices of the L2 prefetch are asked for.
   template <class Prefetcher, class Callback>
-  __device__ __forceinline__ void build(Prefetcher& head, const Callback& counted) const {
+  __device__ __forceinline__ void build(Prefetcher& l2_prefetch, const Callback& counted) const {
     int groups = 0;
     if (!fits_one_warp()) {
       count_pairs();
       __syncthreads();
-      head.start([&](int pair) { return pair_experts()[pair]; });
+      l2_prefetch.start([&](int pair) { return pair_experts()[pair]; });
       __syncwarp();
       number_groups();
       __syncthreads();
-      head.ask();
+      l2_prefetch.ask();
       groups = place_pairs();
     } else {
-      head.start([&](int pair) { return step_.expert_of(plan_.top_k.divide(pair), plan_.top_k.remainder(pair)); });
+      l2_prefetch.start(
+          [&](int pair) { return step_.expert_of(plan_.top_k.divide(pair), plan_.top_k.remainder(pair)); });
       __syncwarp();
       if (threadIdx.x < kWarpSize) groups = build_in_one_warp();
     }
     if (threadIdx.x == kWarpSize - 1) {
       if constexpr (std::is_same_v<Plan, StreamPlan>) *work_counter() = plan_.warps;
-      *at<int>(SharedLayout::kGroupCount) = groups;
-      *at<SmallDivisor>(SharedLayout::kGroupDivisor) = SmallDivisor(groups);
+      *at<int>(SmemLayout::kGroupCount) = groups;
+      *at<SmallDivisor>(SmemLayout::kGroupDivisor) = SmallDivisor(groups);
       counted(groups);
     }
     __syncthreads();
-    head.ask();
+    l2_prefetch.ask();
   }
 
-  __device__ int groups() const { return *at<int>(SharedLayout::kGroupCount); }
-  __device__ SmallDivisor by_groups() const { return *at<SmallDivisor>(SharedLayout::kGroupDivisor); }
-  __device__ Group group(int index) const { return at<Group>(SharedLayout::kGroups)[index]; }
+  __device__ int groups() const { return *at<int>(SmemLayout::kGroupCount); }
+  __device__ SmallDivisor by_groups() const { return *at<SmallDivisor>(SmemLayout::kGroupDivisor); }
+  __device__ Group group(int index) const { return at<Group>(SmemLayout::kGroups)[index]; }
   __device__ int member(Group group, int index) const { return members()[group.first_member() + index]; }
   __device__ int16_t* pair_experts() const { return at<int16_t>(plan_.shared.pair_experts); }
 
@@ -97,8 +98,8 @@ class ExpertTableOf {
     return reinterpret_cast<T*>(shared_ + offset);
   }
   __device__ uint16_t* members() const { return at<uint16_t>(plan_.shared.members); }
-  __device__ int* work_counter() const { return at<int>(SharedLayout::kWorkCounter); }
-  __device__ bool fits_one_warp() const { return step_.pairs() <= SharedLayout::kOneWarpPairs; }
+  __device__ int* work_counter() const { return at<int>(SmemLayout::kWorkCounter); }
+  __device__ bool fits_one_warp() const { return step_.pairs() <= SmemLayout::kOneWarpPairs; }
   __device__ int group_pairs() const { return 1 << plan_.group_log2; }
   __device__ uint16_t& count(int pair, int expert) const {
     return at<uint16_t>(plan_.shared.counts)[pair / kWarpSize * step_.experts.count + expert];
@@ -113,7 +114,7 @@ class ExpertTableOf {
   __device__ __forceinline__ void place(int pair, int expert, int group, int member, int rank, int total) const {
     members()[member] = pair;
     if ((rank & (group_pairs() - 1)) == 0)
-      at<Group>(SharedLayout::kGroups)[group] = Group::of(member, expert, min(total - rank, group_pairs()));
+      at<Group>(SmemLayout::kGroups)[group] = Group::of(member, expert, min(total - rank, group_pairs()));
   }
 
   // Every group gets room for the most pairs, which spares a running sum.

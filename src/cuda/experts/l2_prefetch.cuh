@@ -2,28 +2,28 @@
 // instructions come, so the weights are asked for a slice at a time.
 #pragma once
 
-#include "cuda/experts/shared_layout.h"
+#include "cuda/experts/smem_layout.h"
 #include "cuda/ptx/portable.cuh"
 
 namespace wd::cuda {
 
 // The block's last thread does the asking.
-class HeadPrefetcher {
+class L2Prefetcher {
  public:
-  __device__ HeadPrefetcher(const ExpertsStep& step, const Matrix& matrix, const Head& head)
-      : step_(step), matrix_(matrix), head_(head) {}
+  __device__ L2Prefetcher(const ExpertsStep& step, const Matrix& matrix, const L2Prefetch& l2_prefetch)
+      : step_(step), matrix_(matrix), plan_(l2_prefetch) {}
 
   // expert_of(pair) is negative for a pair to skip.
   template <class ExpertOf>
   __device__ __forceinline__ void start(const ExpertOf& expert_of) {
-    if (head_.slice_bytes == 0 || threadIdx.x != blockDim.x - 1) return;
-    const int expert = expert_of(step_.pairs() - 1 - (blockIdx.x & ((1 << head_.pairs_log2) - 1)));
+    if (plan_.slice_bytes == 0 || threadIdx.x != blockDim.x - 1) return;
+    const int expert = expert_of(step_.pairs() - 1 - (blockIdx.x & ((1 << plan_.pairs_log2) - 1)));
     if (expert < 0) return;
-    next_ = offset_by(matrix_.weights.at(expert, 0), blockIdx.x >> head_.pairs_log2, head_.spacing);
+    next_ = offset_by(matrix_.weights.at(expert, 0), blockIdx.x >> plan_.pairs_log2, plan_.spacing);
     ask_for_slice();
   }
 
-  // The head has Head::kSlices, of which start() takes one.
+  // There are L2Prefetch::kSlices, of which start() takes one.
   __device__ __forceinline__ void ask() {
     if (next_ != nullptr) ask_for_slice();
     __syncwarp();
@@ -31,17 +31,17 @@ class HeadPrefetcher {
 
  private:
   __device__ __forceinline__ void ask_for_slice() {
-    prefetch_to_l2(next_, head_.slice_bytes);
-    next_ += head_.slice_bytes;
+    prefetch_to_l2(next_, plan_.slice_bytes);
+    next_ += plan_.slice_bytes;
   }
 
   const ExpertsStep& step_;
   const Matrix& matrix_;
-  const Head& head_;
+  const L2Prefetch& plan_;
   const uint8_t* next_ = nullptr;
 };
 
-struct NoHead {
+struct NoPrefetch {
   template <class ExpertOf>
   __device__ void start(const ExpertOf& /*expert_of*/) {}
   __device__ void ask() {}

@@ -1,13 +1,21 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string_view>
 
 namespace wd {
 
-// Overrides of the tile kernels' launch parameters; docs/kernels.md explains each.
+enum class Design : uint8_t { kScalar, kTile, kRing, kGrouped };
+constexpr std::array kDesignNames{"scalar", "tile", "ring", "grouped"};
+constexpr const char* design_name(Design design) { return kDesignNames.at(static_cast<size_t>(design)); }
+
+// Overrides of the launch parameters; docs/kernels.md explains each.
 struct Tuning {
+  std::optional<Design> design;  // only a tuning table sets this
+
   std::optional<int> warps;
   std::optional<int> group_pairs;
   std::optional<int> up_spread;

@@ -10,6 +10,18 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
+// The compiler would keep all that follows from an index in registers for the whole kernel, unless it is read afresh.
+__device__ __forceinline__ uint32_t fresh_lane_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  return index;
+}
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Keeps a lane's constant in a register. The compiler would otherwise work it out again in every stage.
 __device__ __forceinline__ int kept(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
 
@@ -84,6 +96,16 @@ __device__ __forceinline__ uint32_t load_global(const T* address) {
   return value;
 }
 
+__device__ __forceinline__ void store_global(const void* address, uint32_t value, bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted st.global.u32 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(int{wanted}));
+}
+__device__ __forceinline__ void store_global(const void* address, float2 value, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
+      "f"(value.x), "f"(value.y), "r"(int{wanted}));
+}
+
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -107,11 +129,26 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
-// Both copies write zeros, and read nothing, unless `inside`.
+// These copies write zeros, and read nothing, unless `inside`.
 __device__ __forceinline__ void copy_16_async(uint32_t to, const void* from, bool inside, uint64_t policy) {
   asm volatile(
       "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;\n"
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, outside, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(inside)), "l"(policy));
+}
+
+__device__ __forceinline__ void copy_16_async(uint32_t to, const void* from, bool inside) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(
+          to),
+      "l"(from), "r"(static_cast<int>(inside)));
+}
+
+// L2 fetches the whole line, for a row whose next bytes are wanted soon.
+__device__ __forceinline__ void copy_line_async(uint32_t to, const void* from, bool inside, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %3; }" ::"r"(to),
       "l"(from), "r"(static_cast<int>(inside)), "l"(policy));
 }
 
@@ -141,6 +178,31 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t add
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address));
+}
+
+__device__ __forceinline__ uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Two 8x4 matrices of words, as load_matrices() has four.
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[2], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address));
+}
+
+// An 8x8 matrix of 16-bit values, of which quad q holds row q.
+__device__ __forceinline__ uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t round_to_bf16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 // sums[16x8] += a[16x16] * b[16x8], in BF16 with FP32 accumulation.

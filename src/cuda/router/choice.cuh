@@ -107,7 +107,7 @@ class Chooser {
       if (!choice_.by_logit && exists()) key = rank_key(score + selection_bias);
       if (router_.groups > 1 && !in_kept_group(key)) key = 0;
     }
-    bool spoilt = Plain && isnan(logit);  // one NaN makes all of a softmax NaN
+    bool spoilt = isnan(logit);  // one NaN makes all of the token's weights NaN
     uint64_t entry = entry_of(key, threadIdx.x);
     int finalists = router_.experts;
     if (blockDim.x == kWarpSize) {
@@ -218,8 +218,9 @@ class Chooser {
     if (used && choice_.ids.dtype == WD_I64) *reinterpret_cast<int64_t*>(id_) = expert;
     if (used && choice_.ids.dtype != WD_I64) *reinterpret_cast<uint32_t*>(id_) = expert;
 
-    const float largest = spoilt ? NAN : value_of_key(board_.chosen[0] >> 32);
-    const float score = Plain ? __expf(value_of_key(entry >> 32) - largest) : board_.scores[expert];
+    float score = Plain ? __expf(value_of_key(entry >> 32) - value_of_key(board_.chosen[0] >> 32))
+                        : chosen_score(router_, board_.scores, static_cast<int>(expert));
+    if (spoilt) score = NAN;
     float total = used ? score : 0;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize && distance < choice_.top_k; distance *= 2) {

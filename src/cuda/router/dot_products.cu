@@ -1,7 +1,7 @@
 // A few dot products a token, in any dtype and alignment, on the CUDA cores: a block for each output of a token. It
 // serves routers with F16 or F32 operands, which keep their precision, and a shared expert's gate on its own.
 #include "cuda/ptx/portable.cuh"
-#include "cuda/runtime/launcher.h"
+#include "cuda/router/launch.h"
 
 namespace wd::cuda {
 namespace {

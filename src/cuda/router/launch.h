@@ -9,8 +9,11 @@ namespace wd::cuda {
 // crowd onto the few multiprocessors that are idle.
 constexpr int kRouterSharedPercent = 43;
 
+void launch_linear(Launcher& launcher, const LinearStep& step);
+void launch_select(Launcher& launcher, const SelectStep& step);
+
 // The two halves of a step whose x, weights and gate are all BF16.
-void launch_router_matmul(Launcher& launcher, const RouteStep& route);
-void launch_select(Launcher& launcher, const RouteStep& step);
+void launch_router_matmul(Launcher& launcher, const RouteStep& route, const Rows& partial_sums);
+void launch_select(Launcher& launcher, const RouteStep& step, const Rows& partial_sums);
 
 }  // namespace wd::cuda

@@ -7,6 +7,7 @@
 namespace wd::cuda {
 namespace {
 
+constexpr int kTileRows = 16;
 constexpr int kTileTokens = 8;
 constexpr int kStepColumns = 32;
 
@@ -147,13 +148,13 @@ void launch_tiles_of(Launcher& launcher, Matmul step) {
   const dim3 blocks(step.gate_block + (step.gate != nullptr ? 1 : 0), step.split.slices,
                     ceil_div(step.tokens, TokenTiles * kTileTokens));
   const int warp_bytes = RowTiles * kTileRows * TokenTiles * kTileTokens * sizeof(float);
+  const Grid grid{.blocks = blocks,
+                  .warps = step.split.warps,
+                  .shared_bytes = step.split.warps * warp_bytes,
+                  .shared_percent = kRouterSharedPercent};
   launcher.launch(step.split.warp_lines == 1 ? router_matmul<RowTiles, TokenTiles, 1, Aligned>
                                              : router_matmul<RowTiles, TokenTiles, 2, Aligned>,
-                  {.blocks = blocks,
-                   .warps = step.split.warps,
-                   .shared_bytes = step.split.warps * warp_bytes,
-                   .shared_percent = kRouterSharedPercent},
-                  step);
+                  grid, step);
 }
 
 bool aligned(const Rows& rows, int count) {
@@ -162,12 +163,12 @@ bool aligned(const Rows& rows, int count) {
 
 }  // namespace
 
-void launch_router_matmul(Launcher& launcher, const RouteStep& route) {
+void launch_router_matmul(Launcher& launcher, const RouteStep& route, const Rows& partial_sums) {
   const LinearStep& logits = route.logits;
   const Rows gate = route.gate ? route.gate->weights : Rows{};
   const Matmul step{.weights = logits.weights,
                     .x = logits.x,
-                    .sums = route.partial_sums,
+                    .sums = partial_sums,
                     .gate = gate.data,
                     .split = RouterSplit::of(logits.outputs, logits.hidden),
                     .experts = logits.outputs,

@@ -81,20 +81,19 @@ __global__ void __launch_bounds__(WD_MAX_EXPERTS, 1)
 template <class Source>
 void launch_from(Launcher& launcher, const SelectStep& step, const Source& source, bool with_gate) {
   const Choice choice = Choice::of(step);
-  launcher.launch(choice.plain() ? select_experts<true, Source> : select_experts<false, Source>,
-                  {.blocks = dim3(step.tokens, with_gate ? 2 : 1),
-                   .warps = ceil_div(step.router.experts, kWarpSize),
-                   .shared_bytes = kUnusedSharedBytes,
-                   .shared_percent = kRouterSharedPercent},
-                  choice, source);
+  const Grid grid{.blocks = dim3(step.tokens, with_gate ? 2 : 1),
+                  .warps = ceil_div(step.router.experts, kWarpSize),
+                  .shared_bytes = step.tokens <= launcher.gpu().multiprocessors ? kUnusedSharedBytes : 0,
+                  .shared_percent = kRouterSharedPercent};
+  launcher.launch(choice.plain() ? select_experts<true, Source> : select_experts<false, Source>, grid, choice, source);
 }
 
 }  // namespace
 
 void launch_select(Launcher& launcher, const SelectStep& step) { launch_from(launcher, step, WholeLogits{}, false); }
 
-void launch_select(Launcher& launcher, const RouteStep& step) {
-  const PartialSums sums{step.partial_sums, RouterSplit::of(step.logits.outputs, step.logits.hidden),
+void launch_select(Launcher& launcher, const RouteStep& step, const Rows& partial_sums) {
+  const PartialSums sums{partial_sums, RouterSplit::of(step.logits.outputs, step.logits.hidden),
                          step.gate ? step.gate->out : Rows{}};
   launch_from(launcher, step.choice, sums, step.gate.has_value());
 }

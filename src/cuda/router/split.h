@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/numbers.h"
+#include "ops/workspace.h"
 
 namespace wd {
 
@@ -37,6 +38,9 @@ struct RouterSplit {
 
   // A token's partial sums are [runs + 1, slices, kRunExperts]. The last run holds the shared expert's gate.
   static int most_token_sums(int experts) { return (ceil_div(experts, kRunExperts) + 1) * kMostSlices * kRunExperts; }
+  static Rows take_partial_sums(int tokens, int experts, Workspace& workspace) {
+    return workspace.take(tokens, most_token_sums(experts), WD_F32);
+  }
   [[nodiscard]] WD_HOST_DEVICE unsigned gate_row() const { return runs * kRunExperts; }
   [[nodiscard]] WD_HOST_DEVICE unsigned sum_index(unsigned expert, unsigned slice) const {
     return (expert / kRunExperts * slices + slice) * kRunExperts + expert % kRunExperts;

@@ -9,6 +9,24 @@
 
 namespace wd::cuda {
 
+namespace {
+
+// 0 where none is installed.
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+std::string cause_of(cudaError_t status) {
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  const int driver = driver_version();
+  if (driver == 0) return "no NVIDIA driver is installed";
+  return fmt::format("the driver is for CUDA {}.{}, but this build needs one for CUDA {}.0 or later", driver / 1000,
+                     driver % 1000 / 10, CUDART_VERSION / 1000);
+}
+
+}  // namespace
+
 int current_device() {
   int device = 0;
   check(cudaGetDevice(&device), "finding the current GPU");
@@ -18,7 +36,7 @@ int current_device() {
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // reported here, so not left for the caller's next CUDA call
-  fail(ErrorKind::kDevice, "CUDA failed while {}: {}", action, cudaGetErrorString(status));
+  fail(ErrorKind::kDevice, "CUDA failed while {}: {}", action, cause_of(status));
 }
 
 void require_on_device(const void* pointer, const char* owner, const char* name) {
@@ -37,6 +55,15 @@ int device_count() {
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
+}
+
+void require_device() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const bool nothing_to_use = status == cudaErrorNoDevice || driver_version() == 0;
+  fail(nothing_to_use ? ErrorKind::kUnsupported : ErrorKind::kDevice, "no GPU can be used: {}", cause_of(status));
 }
 
 namespace {

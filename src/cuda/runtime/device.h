@@ -15,10 +15,12 @@
 namespace wd::cuda {
 
 int device_count();
+void require_device();  // throws why there is none
 std::string device_name();
 std::string_view current_card();    // the same name, without allocating; only in a build with the toolkit
 int memory_gigabytes_per_second();  // the current card's peak; likewise
 
+PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k);
 void run_block(const wd_context& context, const Block& block, const Batch& batch);
 
 // Memory on the current device, for the programs and tests. The library's calls allocate nothing.

@@ -23,7 +23,7 @@ int attribute(cudaDeviceAttr which, int device) {
 struct PreparedKernel {
   const void* kernel;
   int device;
-  bool sm90_code;
+  int code_version;
 };
 
 PreparedKernel prepare(const void* kernel, const Grid& grid, int device, const GpuFacts& gpu) {
@@ -33,7 +33,7 @@ PreparedKernel prepare(const void* kernel, const Grid& grid, int device, const G
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "preparing a kernel");
   const int percent = grid.takes_all_shared_memory ? cudaSharedmemCarveoutMaxShared : grid.shared_percent;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent), "preparing a kernel");
-  return {kernel, device, attributes.ptxVersion >= 90};
+  return {kernel, device, attributes.ptxVersion};
 }
 
 // Preparing twice is harmless, so a fixed table will do, and a call allocates nothing.
@@ -68,12 +68,12 @@ bool Launcher::may_cooperate() const {
   return green_context == nullptr && attribute(cudaDevAttrCooperativeLaunch, device_) != 0;
 }
 
-bool Launcher::has_sm90_code(const void* kernel) const { return prepared(kernel, {}, device_, gpu_).sm90_code; }
+int Launcher::code_version(const void* kernel) const { return prepared(kernel, {}, device_, gpu_).code_version; }
 
-void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
+bool Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (prepared(kernel, grid, device_, gpu_).sm90_code && overlap_) {
+  if (prepared(kernel, grid, device_, gpu_).code_version >= 90 && overlap_) {
     attributes.at(count).id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes.at(count++).val.programmaticStreamSerializationAllowed = 1;
   }
@@ -87,8 +87,15 @@ void Launcher::enqueue(const void* kernel, const Grid& grid, void** arguments) {
                                   .stream = stream_,
                                   .attrs = attributes.data(),
                                   .numAttrs = count};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  // MPS, for one, can give a process fewer multiprocessors than the card reports.
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status, "launching a kernel");
   overlap_ = true;
+  return true;
 }
 
 }  // namespace wd::cuda

@@ -3,10 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <warpdecode/warpdecode.h>
 
-#include "cuda/experts/ring/burst_plan.h"
-#include "cuda/experts/ring/plan.h"
-#include "cuda/experts/tile/plan.h"
-#include "ops/moe/views.h"
+#include "cuda/gpu_facts.h"
 
 namespace wd::cuda {
 
@@ -31,41 +28,27 @@ class Launcher {
   // False where the stream has only some of the card's multiprocessors.
   [[nodiscard]] bool may_cooperate() const;
 
-  // False for the portable code, even when it runs on a newer card.
+  // What the kernel was compiled for: 80 for the portable code, even when it runs on a newer card.
   template <class... Parameters>
-  [[nodiscard]] bool has_sm90_code(void (*kernel)(Parameters...)) const {
-    return has_sm90_code(reinterpret_cast<const void*>(kernel));
+  [[nodiscard]] int code_version(void (*kernel)(Parameters...)) const {
+    return code_version(reinterpret_cast<const void*>(kernel));
   }
 
+  // Returns false, having launched nothing, only where the driver has no room for a cooperative grid.
   template <class... Parameters>
-  void launch(void (*kernel)(Parameters...), const Grid& grid, Parameters... arguments) {
+  bool launch(void (*kernel)(Parameters...), const Grid& grid, Parameters... arguments) {
     void* pointers[] = {&arguments...};
-    enqueue(reinterpret_cast<const void*>(kernel), grid, pointers);
+    return enqueue(reinterpret_cast<const void*>(kernel), grid, pointers);
   }
 
  private:
-  [[nodiscard]] bool has_sm90_code(const void* kernel) const;
-  void enqueue(const void* kernel, const Grid& grid, void** arguments);
+  [[nodiscard]] int code_version(const void* kernel) const;
+  bool enqueue(const void* kernel, const Grid& grid, void** arguments);
 
   cudaStream_t stream_;
   bool overlap_;
   int device_;
   GpuFacts gpu_{};
 };
-
-void launch_convert(Launcher& launcher, const ConvertStep& step);
-void launch_linear(Launcher& launcher, const LinearStep& step);
-void launch_select(Launcher& launcher, const SelectStep& step);
-void launch_scalar(Launcher& launcher, const ExpertsStep& step);
-
-bool has_ring_kernel(const Launcher& launcher);
-void launch_ring(Launcher& launcher, const ExpertsStep& step, RingPlan plan);
-void launch_burst(Launcher& launcher, const ExpertsStep& step, const BurstPlans& plans);
-
-// Where the activation has no gate, these take a step whose gate matrix is its up matrix.
-void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPlan& plan);
-void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan);
-void launch_down(Launcher& launcher, const ExpertsStep& step, const DownPlan& plan);
-void launch_down(Launcher& launcher, const ExpertsStep& step, const DirectPlan& plan);
 
 }  // namespace wd::cuda

@@ -1,17 +1,16 @@
-// How the copy engine sees a layer's weights.
+// How TMA sees one projection's weights.
 #pragma once
 
 #include <cuda.h>
 
-#include "cuda/experts/ring/plan.h"
+#include "format/matrix.h"
 
 namespace wd::cuda {
 
-// The two halves of gate/up, then down. Each is [expert][row][byte], read in boxes of one strip's rows by 128 bytes.
-struct WeightMaps {
-  CUtensorMap maps[3];
-};
+constexpr int kTensorMapBoxBytes = 128;
 
-WeightMaps map_weights(const Experts& experts, const RingPlan& plan);
+// [expert][row][byte], read in swizzled boxes of `box_rows` by 128 bytes. With `whole_lines`, L2 fetches all of a line
+// that a box touches, which makes fewer trips to memory where boxes straddle lines.
+CUtensorMap map_weights(const Matrix& matrix, int experts, int bits, int box_rows, bool whole_lines);
 
 }  // namespace wd::cuda

@@ -28,13 +28,14 @@ struct Activation {
   float alpha;
   float beta;
   float limit;  // infinity for none
+  float gate_limit;
 
   [[nodiscard]] WD_HOST_DEVICE bool gated() const { return kind != WD_RELU2; }
 
   // Clamps are comparisons, not min and max, so that NaN passes through.
   template <class Real>
   WD_HOST_DEVICE Real operator()(Real gate, Real up) const {
-    if (gate > limit) gate = limit;
+    if (gate > gate_limit) gate = gate_limit;
     if (up > limit) up = limit;
     if (up < -limit) up = -limit;
     if (kind == WD_RELU2) return up < 0 ? 0 : up * up;

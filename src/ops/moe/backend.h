@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ops/moe/views.h"
+#include "ops/workspace.h"
 
 namespace wd {
 
@@ -11,10 +12,11 @@ struct RouteStep {
   LinearStep logits;  // its output is scratch, which a back end need not write
   SelectStep choice;
   std::optional<LinearStep> gate;
-  Rows partial_sums;  // scratch, F32, as RouterSplit lays it out
 };
 
-// Runs steps in the order given. A back end lives for one call.
+enum class ExpertSet : uint8_t { kRouted, kShared };
+
+// Runs steps in the order given. A back end lives for one call, and takes what scratch it needs from the workspace.
 class Backend {
  public:
   Backend() = default;
@@ -25,9 +27,9 @@ class Backend {
   virtual void convert(const ConvertStep& step) = 0;
   virtual void linear(const LinearStep& step) = 0;
   virtual void select(const SelectStep& step) = 0;
-  virtual void experts(const ExpertsStep& step) = 0;
+  virtual void experts(const ExpertsStep& step, ExpertSet set, Workspace& workspace) = 0;
 
-  virtual void route(const RouteStep& step) {
+  virtual void route(const RouteStep& step, Workspace& /*workspace*/) {
     linear(step.logits);
     select(step.choice);
     if (step.gate) linear(*step.gate);

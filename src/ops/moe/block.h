@@ -1,6 +1,7 @@
 // A whole MoE block as a sequence of steps, a chunk of tokens at a time.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -10,8 +11,10 @@
 
 namespace wd {
 
+// A decode chunk, which every back end and design takes at once.
 constexpr int kMaxChunkTokens = 64;
 constexpr int kMaxChunkPairs = 1024;
+constexpr int decode_chunk_tokens(int top_k) { return std::min(kMaxChunkTokens, kMaxChunkPairs / top_k); }
 
 struct Block {
   std::optional<Router> router;
@@ -42,13 +45,29 @@ struct Batch {
   Rows y;
 };
 
-size_t workspace_bytes(const Block& block, int64_t tokens, int top_k);
+// What a chunk's steps hand to each other. It comes first in the workspace.
+struct BlockScratch {
+  Rows x, logits, ids, routing_weights, shared_gate, shared_y;
 
-// Throws unless the batch can run in that many bytes. With fewer than workspace_bytes(), its steps have no
-// `counter`, and may lack `pair_outputs` and `partial_sums`.
-void check_workspace_bytes(const Block& block, const Batch& batch, size_t bytes);
+  static BlockScratch of(const Block& block, int tokens, int top_k, Workspace& workspace);
+};
 
-// `bytes` has passed that check.
-void run_block(Backend& backend, const Block& block, const Batch& batch, void* workspace, size_t bytes);
+// A step with sizes and weights, but no other tensor: enough to plan it.
+ExpertsStep step_of(const Experts& experts, int tokens, int top_k);
+
+inline Rows take_neurons(const ExpertsStep& step, Workspace& workspace) {
+  return workspace.take(step.pairs(), step.experts.intermediate, WD_BF16);
+}
+
+// What a back end tells of its plan for a call.
+struct PlanSummary {
+  const char* name;
+  const char* shared_name;
+  const char* unmet;
+  int chunk_tokens;
+  size_t workspace_bytes;
+};
+
+void run_block(Backend& backend, const Block& block, const Batch& batch, int chunk_tokens, void* workspace);
 
 }  // namespace wd

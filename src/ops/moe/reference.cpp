@@ -98,9 +98,10 @@ ReferenceRouting reference_route(const Router& router, const Batch& batch, int64
 
   ReferenceRouting routing{.ids = {}, .weights = {}, .margin = kInfinity};
   routing.ids = best_of(experts_of_best_groups(router, keys, routing.margin), keys, batch.top_k, routing.margin);
-  double chosen_total = 0;
-  for (const int id : routing.ids) chosen_total += scores[id];
-  for (const int id : routing.ids) routing.weights.push_back(routing_weight(router, scores[id], chosen_total));
+  const bool spoilt = std::ranges::any_of(logits, [](double logit) { return std::isnan(logit); });
+  for (const int id : routing.ids) routing.weights.push_back(spoilt ? NAN : chosen_score(router, scores.data(), id));
+  const double chosen_total = std::accumulate(routing.weights.begin(), routing.weights.end(), 0.0);
+  for (double& weight : routing.weights) weight = routing_weight(router, weight, chosen_total);
   return routing;
 }
 

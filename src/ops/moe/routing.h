@@ -26,7 +26,23 @@ template <class Real>
 WD_HOST_DEVICE Real score_of(const Router& router, Real logit, Real largest, Real total) {
   if (uses_softmax(router)) return std::exp(logit - largest) / total;
   if (router.scoring == WD_SCORE_SIGMOID) return sigmoid(logit);
+  if (router.scoring == WD_SCORE_SPARSEMIXER) return logit;  // chosen_score() does the rest
   return std::sqrt(logit > 20 ? logit : std::log1p(std::exp(logit)));
+}
+
+// The score of an expert that was chosen, from all of its token's. SparseMixer is Phi-MoE's (arXiv:2409.12136).
+template <class Real>
+WD_HOST_DEVICE Real chosen_score(const Router& router, const Real* scores, int expert) {
+  const Real own = scores[expert];
+  if (router.scoring != WD_SCORE_SPARSEMIXER) return own;
+  Real total = 1;
+  for (int other = 0; other < router.experts; ++other) {
+    const Real logit = scores[other];
+    const bool ranks_lower = logit < own || (logit == own && other > expert);
+    const bool near = own - logit <= 2 * router.jitter * std::fmax(std::fabs(logit), own);
+    if (ranks_lower && near) total += std::exp(logit - own);
+  }
+  return 1 / total;
 }
 
 // An integer that orders as the value does. NaN ranks with -infinity, and 0 is left free to mean "not a candidate".

@@ -61,7 +61,7 @@ void add_groups(Router& router, const wd_router& given) {
 Router checked_router(const wd_router* pointer) {
   const wd_router given = read_sized(pointer, "router");
   require_range(given.num_experts, 1, WD_MAX_EXPERTS, {"router", "num_experts"});
-  require_known(given.scoring, WD_SCORE_SQRT_SOFTPLUS, {"router", "scoring"});
+  require_known(given.scoring, WD_SCORE_SPARSEMIXER, {"router", "scoring"});
   require(std::isfinite(given.scale), "router.scale is {}; it must be finite", given.scale);
 
   Router router{};
@@ -78,7 +78,10 @@ Router checked_router(const wd_router* pointer) {
   router.scoring = static_cast<wd_scoring>(given.scoring);
   router.renormalize = given.renormalize != 0;
   router.scale = given.scale == 0 ? 1 : given.scale;
+  router.jitter = checked_epsilon(given.jitter, {"router", "jitter"});
   add_groups(router, given);
+  require(router.scoring != WD_SCORE_SPARSEMIXER || (router.selection_bias == nullptr && router.groups == 1),
+          "router.scoring is SparseMixer, which takes no selection_bias and no groups");
   require(router.scoring != WD_SCORE_TOPK_SOFTMAX || ranks_logits(router),
           "router.scoring has no scores before the choice, so it takes no selection_bias and no summed group_score");
   return router;

@@ -70,6 +70,7 @@ struct Router {
   int groups;  // 1 for none
   int kept_groups;
   wd_group_score group_score;
+  float jitter;
 };
 
 // The experts' work on one chunk of tokens. A pair is one (token, slot), numbered token * top_k + slot.
@@ -80,10 +81,7 @@ struct ExpertsStep {
   Rows x;                // BF16, with rows aligned to 16 bytes
   Rows ids;              // null: every token goes to expert 0
   Rows routing_weights;  // null: every weight is 1
-  Rows neurons;          // scratch for the activations, BF16 [pairs, I], with rows aligned to 16 bytes
-  Rows pair_outputs;     // scratch for the ring kernel, F32 [pairs, H], aligned likewise
-  Rows spare_x;          // the same, for BF16 [T,H]; it may be x or y itself
-  uint32_t* counter;     // the same, and optional
+  Rows neurons;          // BF16 [pairs, I], with rows aligned to 16 bytes: scratch that the back end fills in
   Rows addend;           // optional F32 [T,H], added to y
   Rows y;
 

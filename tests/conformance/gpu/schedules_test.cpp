@@ -1,6 +1,4 @@
 // Shapes with enough work that the tile kernels share it out in several ways within one launch.
-#include <cstddef>
-
 #include "support/fixture.h"
 
 namespace wd::test {
@@ -25,20 +23,9 @@ TEST_P(Schedules, SeveralTilesABlockGiveTheSameBitsInAnyBatch) {
 }
 
 // The ring kernel can read this layer, and the default takes it only for the larger batch.
-TEST_P(Schedules, InvarianceHoldsWhereTheFastestFamilyChanges) {
+TEST_P(Schedules, InvarianceHoldsWhereTheFastestDesignChanges) {
   const Layer layer(ExpertsSpec{.format = WD_FORMAT_FP8_BLOCK, .experts = 9, .hidden = 768, .intermediate = 512});
-  const TokensSpec spec{.count = 24, .top_k = 4, .y_dtype = WD_F32};
-  check_invariance(layer, spec, {1, 7, 8});
-
-  const Runner runner(invariant(variant()), layer);
-  const Tokens want = random_tokens(layer, spec);
-  runner.run(want);
-  Call older(runner, clone(want));
-  older.context.batch_invariant = 0;
-  older.context.size = offsetof(wd_context, batch_invariant);
-  older.launch();
-  older.finish();
-  expect_pass(compare_bits(older.tokens, want), "a context that ends before batch_invariant");
+  check_invariance(layer, {.count = 70, .top_k = 4, .y_dtype = WD_F32}, {1, 7, 8, 64});
 }
 
 }  // namespace

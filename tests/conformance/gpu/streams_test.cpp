@@ -15,12 +15,13 @@ namespace {
 WD_SUITE(Streams, each_variant(variants_on(WD_DEVICE_CUDA)));
 WD_SUITE(TwoGpus, each_variant(wd_cuda_device_count() > 1 ? variants_on(WD_DEVICE_CUDA) : std::vector<Variant>{}));
 
-TEST_P(Streams, ThousandRunsBesideABusyStreamGiveTheSameBits) {
+TEST_P(Streams, ThousandsOfRunsBesideABusyStreamGiveTheSameBits) {
+  const bool whole_ring = std::string_view(variant().name) == "gpu_ring";  // whose blocks wait for each other
   const Runner runner(variant(), Layer(ExpertsSpec{.experts = 16, .hidden = 512, .intermediate = 256}));
   const Tokens tokens = random_tokens(runner.layer, {.count = 8, .top_k = 8, .y_dtype = WD_F32});
   check(runner, tokens);
   const Stream busy = make_stream();
-  expect_pass(repeat(runner, tokens, 1000, busy), describe(runner.layer, tokens));
+  expect_pass(repeat(runner, tokens, whole_ring ? 10000 : 1000, busy), describe(runner.layer, tokens));
   wait_for_gpu(busy.get(), "the hog");
 }
 
@@ -81,6 +82,7 @@ TEST_P(Streams, GridNeedNotBeResident) {
 TEST_P(Streams, PlannersOwnChoiceIsRight) {
   Variant chosen = invariant(variant());
   chosen.kernel = WD_KERNEL_AUTO;
+  chosen.plans = "*";
   for (const int width : {32, 256}) {
     const Runner runner(chosen, Layer(ExpertsSpec{.hidden = width, .intermediate = width}));
     const Tokens all = random_tokens(runner.layer, {.count = 65, .y_dtype = WD_F32});

@@ -3,11 +3,12 @@
 //
 //   gate/up: a block owns one strip, for one pair.
 //   down:    a block owns 16 outputs of one token, and has a strip for each of its slots.
+#include "cuda/experts/launch.h"
 #include "cuda/experts/ring/codec.h"
 #include "cuda/ptx/portable.cuh"
-#include "cuda/runtime/launcher.h"
+#include "ops/moe/block.h"
 
-#if __CUDA_ARCH__ >= 900
+#ifdef WD_HAS_RING
 #include "cuda/experts/ring/finish.cuh"
 #include "cuda/experts/ring/inputs.cuh"
 #include "cuda/experts/ring/metadata.cuh"
@@ -16,7 +17,7 @@
 namespace wd::cuda {
 namespace {
 
-#if __CUDA_ARCH__ >= 900
+#ifdef WD_HAS_RING
 // A strip that lies whole in shared memory, as one of the ring's stages would.
 template <class Codec, int Warps>
 class WholeStrip {
@@ -60,15 +61,15 @@ class WholeStrip {
     }
   }
 
-  __device__ __forceinline__ void request_notes(int expert) const {
+  __device__ __forceinline__ void request_metadata(int expert) const {
     const StageLayout& layout = plan_.layout;
     const Stage stage{
         .band = {.group = Group::of(0, expert, 1), .row = first_row(), .strips = 1},
-        .span = {.note_tables = base_ + layout.note_tables, .units = uint8_t(phase().units), .last = true},
-        .order = {.notes = base_ + layout.notes,
-                  .notes_pitch = uint16_t(layout.notes_pitch),
-                  .second_note = uint16_t(layout.second_note)}};
-    if (lane_index() < kTileRows) NoteCopier<Codec>(phase()).copy(stage);
+        .span = {.field_tables = base_ + layout.field_tables, .units = uint8_t(phase().units), .last = true},
+        .order = {.metadata = base_ + layout.metadata,
+                  .metadata_pitch = uint16_t(layout.metadata_pitch),
+                  .second_field = uint16_t(layout.second_field)}};
+    if (lane_index() < kTileRows) MetadataCopier<Codec>(phase()).copy(stage);
     __syncwarp();
   }
 
@@ -91,7 +92,7 @@ class WholeStrip {
 
   __device__ __forceinline__ void multiply(Sums& sums, int first_unit, int units) const {
     const StageSpan span{.weights = base_ + first_unit * kUnitBytes,
-                         .note_tables = base_ + plan_.layout.note_tables,
+                         .field_tables = base_ + plan_.layout.field_tables,
                          .inputs = base_ + plan_.layout.inputs + first_unit * 2 * unit_columns(kBits),
                          .first_unit = uint16_t(first_unit),
                          .units = uint8_t(units)};
@@ -107,7 +108,7 @@ class WholeStrip {
     const int half = thread() / kHalfRows % 2;
     const float2 dots = add_quarters<Codec>([&](int quarter) { return quarter_sum(quarter, thread() % kHalfRows); });
     RowExtras<Codec> extras;
-    extras.read(phase(), half, base_ + plan_.layout.note_tables, thread() % kTileRows);
+    extras.read(phase(), half, base_ + plan_.layout.field_tables, thread() % kTileRows);
     const auto inputs = [&] { return &shared_at<uint16_t>(base_ + plan_.layout.inputs); };
     return extras.finish(phase(), half, half == 0 ? dots.x : dots.y, inputs, [&] { return input_weight; });
   }
@@ -115,7 +116,7 @@ class WholeStrip {
  private:
   static constexpr int kBits = Codec::Element::kBits;
   static constexpr int kHalfRows = kTileRows / 2;
-  static constexpr int kThreadRows = kTeamWarps / Warps;
+  static constexpr int kThreadRows = kWarpgroupWarps / Warps;
   static constexpr int kUnitBytes = kTileRows * unit_bytes(kBits);
 
   static __device__ int lane_byte() { return lane_index() % 8 * 16; }
@@ -135,10 +136,10 @@ class WholeStrip {
 #endif
 
 template <class Codec>
-__global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
+__global__ void __launch_bounds__(kWarpgroupWarps* kWarpSize, 8)
     burst_gate_up(const __grid_constant__ ExpertsStep step, const __grid_constant__ BurstPlan plan) {
-#if __CUDA_ARCH__ >= 900
-  using Strip = WholeStrip<Codec, kTeamWarps>;
+#ifdef WD_HAS_RING
+  using Strip = WholeStrip<Codec, kWarpgroupWarps>;
   const int pair = blockIdx.x;
   const int token = plan.top_k.divide(pair);
   const int slot = plan.top_k.remainder(pair);
@@ -153,7 +154,7 @@ __global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
   strip.aim(expert);
   strip.request(1);
   strip.request_inputs(step.x.row<uint16_t>(token));
-  if (warp == blockIdx.y % kTeamWarps) strip.request_notes(expert);
+  if (warp == blockIdx.y % kWarpgroupWarps) strip.request_metadata(expert);
   commit_copies();
   if (plan.units_ahead > 1) strip.request(1);
   typename Strip::Sums sums(warp, lane_index());
@@ -181,7 +182,7 @@ __global__ void __launch_bounds__(kTeamWarps* kWarpSize, 8)
 template <class Codec, int SlotWarps>
 __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize, 1)
     burst_down(const __grid_constant__ ExpertsStep step, const __grid_constant__ BurstPlan plan) {
-#if __CUDA_ARCH__ >= 900
+#ifdef WD_HAS_RING
   using Strip = WholeStrip<Codec, SlotWarps>;
   const int token = blockIdx.x;
   const int slot = warp_index() / SlotWarps;
@@ -192,7 +193,7 @@ __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize,
   if (expert >= 0) {
     strip.aim(expert);
     strip.request(plan.phase.units);
-    if (warp == slot / 2 % SlotWarps) strip.request_notes(expert);
+    if (warp == slot / 2 % SlotWarps) strip.request_metadata(expert);
   }
   wait_for_earlier_kernels();
   release_next_kernel();
@@ -206,7 +207,7 @@ __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize,
     wait_for_copies<0>();
     meet_slot();
 #pragma unroll 1
-    for (int quarter = warp; quarter < kTeamWarps; quarter += SlotWarps) {
+    for (int quarter = warp; quarter < kWarpgroupWarps; quarter += SlotWarps) {
       typename Strip::Sums sums(quarter, lane_index());
       strip.multiply(sums, 0, plan.phase.units);
       strip.hand_in(sums, quarter);
@@ -226,7 +227,8 @@ __global__ void __launch_bounds__(kMostBurstSlots * kBurstSlotWarps * kWarpSize,
 
 }  // namespace
 
-void launch_burst(Launcher& launcher, const ExpertsStep& step, const BurstPlans& plans) {
+void launch(Launcher& launcher, ExpertsStep step, const BurstPlans& plans, Workspace& workspace) {
+  step.neurons = take_neurons(step, workspace);
   const BurstPlan& gate_up = plans.gate_up;
   const BurstPlan& down = plans.down;
   with_ring_codec(step.experts, [&]<class Codec>(Codec) {

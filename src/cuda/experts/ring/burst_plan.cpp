@@ -19,13 +19,13 @@ BurstPlan plan_phase(const ExpertsStep& step, const GpuFacts& gpu, RingPhaseInde
   RingPhase& phase = plan.phase = describe_phase(step.experts, index);
   phase.cut_into_strips(1);
   plan.layout = phase.lay_out(kBurstBits, 1, std::min(phase.units, kMostUnits), 1, true);
-  plan.sums = plan.layout.notes + phase.box_rows() * plan.layout.notes_pitch;
-  plan.strip_bytes = round_up(plan.sums + 4 * kTeamWarps * phase.box_rows(), kBoxBytes);
+  plan.sums = plan.layout.metadata + phase.box_rows() * plan.layout.metadata_pitch;
+  plan.strip_bytes = round_up(plan.sums + 4 * kWarpgroupWarps * phase.box_rows(), kBoxBytes);
   plan.top_k = FastDivisor::of(step.top_k);
   const bool few_blocks = step.pairs() * phase.strips < kSideBySide * gpu.multiprocessors;
   plan.units_ahead = std::min(step.tokens > 1 || few_blocks ? 2 : 1, phase.units);
   const int slot_warps = 2 * phase.halves[0].columns <= unit_columns(kBurstBits) ? 1 : kBurstSlotWarps;
-  plan.warps = index == kDownPhase ? strips * slot_warps : kTeamWarps;
+  plan.warps = index == kDownPhase ? strips * slot_warps : kWarpgroupWarps;
   plan.shared_bytes = strips * (plan.strip_bytes + 4 * kTileRows);
   return plan;
 }

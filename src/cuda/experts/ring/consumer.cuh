@@ -1,4 +1,4 @@
-// A team of four warps multiplies the strips that fall to it, and passes the other stages.
+// A warpgroup of four warps multiplies the strips that fall to it, and passes the other stages.
 #pragma once
 
 #include "cuda/experts/ring/lone_warp.cuh"
@@ -7,9 +7,9 @@
 namespace wd::cuda {
 
 template <class Codec>
-class Team {
+class Consumer {
  public:
-  __device__ Team(const ExpertsStep& step, const RingPlan& plan, const RingTable& table, int warp)
+  __device__ Consumer(const ExpertsStep& step, const RingPlan& plan, const RingTable& table, int warp)
       : step_(step), plan_(plan), table_(table), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
@@ -25,11 +25,11 @@ class Team {
         queue_.pass();
         continue;
       }
-      const int pairs = TeamSeat{warp_, 0}.pairs(band, kMostPairs);
-      if (!Codec::kExceptions && band.crew == kLoneWarp) {
+      const int pairs = ConsumerSeat{warp_, 0}.pairs(band, kMostPairs);
+      if (!Codec::kExceptions && band.owner == kLoneWarp) {
         queue_.wait_until_full();
         serve_alone<Codec>(step_, plan_, table_, band, queue_.span(), band.turn_of(warp_));
-        queue_.pass();
+        queue_.release();
       } else if (plan_.phases[band.kind].tiles == 1) {
         serve<1, 1>(band);
       } else if (pairs <= 8) {
@@ -43,9 +43,9 @@ class Team {
   }
 
  private:
-  static constexpr int kMostPairs = most_team_pairs(Codec::Element::kBits, Codec::kScaleDtype);
+  static constexpr int kMostPairs = most_warpgroup_pairs(Codec::Element::kBits, Codec::kScaleDtype);
 
-  // Only in 4 bits, where the teams set the pace, is one more copy of the loop worth its code.
+  // Only in 4 bits, where the warpgroups set the pace, is one more copy of the loop worth its code.
   __device__ __forceinline__ void serve_many(const Band& band, int pairs) {
     if constexpr (Codec::Element::kBits == 4) {
       if (pairs <= 24) return serve<2, 3>(band);
@@ -55,10 +55,10 @@ class Team {
 
   template <int Tiles, int QuadPairs>
   __device__ __forceinline__ void serve(const Band& band) {
-    const TeamSeat seat{warp_};
+    const ConsumerSeat seat{warp_};
     const RingPhase& phase = plan_.phases[band.kind];
     StripSums<Codec, Tiles, QuadPairs> sums(seat.quarter(), seat.lane());
-    for (;; queue_.pass()) {
+    for (;; queue_.release()) {
       queue_.wait_until_full();
       const StageSpan span = queue_.span();
       // Read afresh, where there are no registers for what follows from it.
@@ -67,7 +67,7 @@ class Team {
       if (span.last) break;
     }
     const StripOutput<Codec, Tiles> output(step_, plan_, queue_, warp_);
-    queue_.pass();
+    queue_.release();
     output.finish(sums, table_);
   }
 

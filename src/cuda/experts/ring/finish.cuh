@@ -17,7 +17,7 @@ template <class Codec, class QuarterSum>
 __device__ __forceinline__ float2 add_quarters(const QuarterSum& quarter_sum) {
   float2 dots = quarter_sum(0);
 #pragma unroll
-  for (int quarter = 1; quarter < kTeamWarps; ++quarter) {
+  for (int quarter = 1; quarter < kWarpgroupWarps; ++quarter) {
     const float2 part = quarter_sum(quarter);
     dots = {dots.x + part.x, dots.y + part.y};
   }
@@ -27,14 +27,14 @@ __device__ __forceinline__ float2 add_quarters(const QuarterSum& quarter_sum) {
 template <class Codec>
 class RowExtras {
  public:
-  // `table` is the note table of a strip's last stage, and `row` counts through both halves.
+  // `table` is the field table of a strip's last stage, and `row` counts through both halves.
   __device__ __forceinline__ void read(const RingPhase& phase, int half, uint32_t table, int row) {
     if (!phase.has_extras && !Codec::kExceptions) return;
-    const auto place = [&](RowNote note) { return shared_at<uint32_t>(table + note_entry(note, row)); };
-    if constexpr (Codec::kExceptions) exceptions_ = shared_at<ExceptionRecord>(place(kExceptionsNote));
+    const auto place = [&](RowField field) { return shared_at<uint32_t>(table + field_entry(field, row)); };
+    if constexpr (Codec::kExceptions) exceptions_ = shared_at<ExceptionRecord>(place(kExceptionsField));
     const Matrix& matrix = phase.halves[half];
-    if (matrix.bias.data != nullptr) bias_ = load_real(&shared_at<uint8_t>(place(kBiasNote)), matrix.bias_dtype);
-    if (matrix.global_scales.data != nullptr) global_scale_ = shared_at<float>(place(kGlobalScaleNote));
+    if (matrix.bias.data != nullptr) bias_ = load_real(&shared_at<uint8_t>(place(kBiasField)), matrix.bias_dtype);
+    if (matrix.global_scales.data != nullptr) global_scale_ = shared_at<float>(place(kGlobalScaleField));
   }
 
   // inputs() points at the pair's inputs, and input_weight() is what they count for.

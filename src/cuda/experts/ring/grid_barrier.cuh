@@ -1,12 +1,10 @@
-// How the blocks of a cooperative launch wait for each other.
+// How the blocks of a cooperative launch wait for each other. grid_group::sync() would stop a whole block, the warps
+// that feed the ring too, so they count arrivals in the workspace.
 //
-// grid_group::sync() would stop a whole block, the warps that feed the ring too. So this uses the word that the driver
-// sets aside for that function, and leaves it as the function does: zero but for the top bit. The low bits count the
-// blocks that have prepared the step, and that have stored each round's neurons. The last meeting's additions flip the
-// top bit.
+// The workspace may hold anything. So the first block clears the counts and then raises a flag, and no warp touches a
+// count until it has seen that. A raised flag is 64 bits that no tensor holds, and flags are lowered as the launch
+// ends.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "cuda/experts/ring/plan.h"
 #include "cuda/ptx/portable.cuh"
@@ -14,61 +12,69 @@
 
 namespace wd::cuda {
 
-// One whole warp of each block calls each of these.
-class GridMeeting {
+// One whole warp of a block calls each of these.
+class GridBarrier {
  public:
-  static __device__ __forceinline__ void announce_prepared() { announce(1); }
-  static __device__ __forceinline__ void announce_neurons(int round) { announce(one_in(round)); }
+  __device__ explicit GridBarrier(const RingPlan& plan) : plan_(plan) {}
 
-  static __device__ __forceinline__ void wait_until_prepared(uint32_t blocks) {
-    while (__any_sync(kAllLanes, (read() & kMostPreparingBlocks) != blocks)) {
+  // For each of the plan's preparing blocks, once its part of x is in order.
+  __device__ __forceinline__ void announce_prepared() const {
+    if (!elect_one()) return;
+    if (blockIdx.x == 0) signals().arrivals = signals().claimed = 0;
+    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(signals().prepared + blockIdx.x), "l"(kRaised) : "memory");
+  }
+
+  __device__ __forceinline__ void wait_until_prepared() const {
+#pragma unroll 1
+    for (int first = 0; first < plan_.preparing_blocks; first += kWarpSize) {
+      const uint64_t* flag = signals().prepared + min(first + lane_index(), plan_.preparing_blocks - 1);
+      uint64_t value;
+      do {
+        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+      } while (__any_sync(kAllLanes, value != kRaised));
     }
   }
 
-  static __device__ __forceinline__ void wait_for_neurons(int round) {
-    while (__any_sync(kAllLanes, (read() >> shift_of(round) & kMostRingBlocks) != gridDim.x)) {
-    }
+  // Meetings 0 and 1 are for the rounds' neurons.
+  __device__ __forceinline__ void arrive(int meeting) const {
+    const uint32_t one = 1U << meeting * kBlockCountBits;
+    if (elect_one())
+      asm volatile("red.add.release.gpu.global.u32 [%0], %1;" ::"l"(&signals().arrivals), "r"(one) : "memory");
+  }
+
+  __device__ __forceinline__ void wait(int meeting) const {
+    uint32_t value;
+    do {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&signals().arrivals) : "memory");
+    } while (__any_sync(kAllLanes, (value >> meeting * kBlockCountBits & kMostRingBlocks) != gridDim.x));
   }
 
   // Returns the count before.
-  static __device__ __forceinline__ uint32_t claim(uint32_t* counter, uint32_t count) {
+  __device__ __forceinline__ uint32_t claim_strips() const {
     uint32_t before = 0;
-    if (elect_one())
+    if (elect_one()) {
       asm volatile("atom.add.relaxed.gpu.global.u32 %0, [%1], %2;"
                    : "=r"(before)
-                   : "l"(counter), "r"(count)
+                   : "l"(&signals().claimed), "r"(plan_.claim_strips)
                    : "memory");
+    }
     return __reduce_or_sync(kAllLanes, before);
   }
 
-  // Returns once every block has called it, having announced every round.
-  static __device__ __forceinline__ void meet_last() {
-    const uint32_t one = one_in(kRounds);
-    const uint32_t share = blockIdx.x == 0 ? 0x80000000U - (gridDim.x - 1) * one : one;
-    uint32_t before = 0;
-    if (elect_one())
-      asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(word()), "r"(share) : "memory");
-    before = __reduce_or_sync(kAllLanes, before);
-    while (__any_sync(kAllLanes, (read() ^ before) >> 31 == 0)) {
-    }
-    if (blockIdx.x == 0 && elect_one())
-      asm volatile("red.and.relaxed.gpu.global.b32 [%0], 0x80000000;" ::"l"(word()) : "memory");
+  // Returns once every block has called it, after all of its warps are done with the other calls.
+  __device__ __forceinline__ void sync_last() const {
+    arrive(kRounds);
+    wait(kRounds);
+    if (blockIdx.x < plan_.preparing_blocks && elect_one()) signals().prepared[blockIdx.x] = 0;
   }
 
  private:
-  static_assert((kRounds + 2) * kBlockCountBits <= 32);
+  static_assert((kRounds + 1) * kBlockCountBits <= 32);
+  static constexpr uint64_t kRaised = 0xffa5c3d1'7f9e6b27;  // two signalling NaNs, which no arithmetic makes
 
-  static __device__ int shift_of(int round) { return (round + 1) * kBlockCountBits - 1; }
-  static __device__ uint32_t one_in(int round) { return 1U << shift_of(round); }
-  static __device__ __forceinline__ void announce(uint32_t one) {
-    if (elect_one()) asm volatile("red.add.release.gpu.global.u32 [%0], %1;" ::"l"(word()), "r"(one) : "memory");
-  }
-  static __device__ const uint32_t* word() { return &cooperative_groups::details::get_grid_workspace()->barrier; }
-  static __device__ uint32_t read() {
-    uint32_t value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word()) : "memory");
-    return value;
-  }
+  __device__ RingSignals& signals() const { return *plan_.scratch.signals; }
+
+  const RingPlan& plan_;
 };
 
 }  // namespace wd::cuda

@@ -1,5 +1,6 @@
-// Four-bit weights are widened out of order, and their inputs must follow. A strip's teams would reorder them again for
-// every strip, so it is done once: neurons are stored in that order, and x is copied into it as the kernel starts.
+// Four-bit weights are widened out of order, and their inputs must follow. A strip's warpgroups would reorder them
+// again for every strip, so it is done once: neurons are stored in that order, and x is copied into it as the kernel
+// starts.
 #pragma once
 
 #include "cuda/experts/ring/plan.h"
@@ -13,7 +14,7 @@ __device__ __forceinline__ uint4 in_four_bit_order(const uint4& octet) {
   return {ordered.pair[0], ordered.pair[1], ordered.pair[2], ordered.pair[3]};
 }
 
-// `thread` is one of `threads` that share the work. It may be done in place.
+// `thread` is one of `threads` that share the work.
 __device__ __forceinline__ void reorder_x(const ExpertsStep& step, const RingPlan& plan, int thread, int threads) {
   constexpr int kInFlight = 4;
   const int octets = step.tokens * plan.x_octets.divisor;
@@ -28,7 +29,7 @@ __device__ __forceinline__ void reorder_x(const ExpertsStep& step, const RingPla
       loaded[i] = load_vector_or_zeros(at(step.x, first + i * threads), first + i * threads < octets);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * threads < octets) *at(step.spare_x, first + i * threads) = in_four_bit_order(loaded[i]);
+      if (first + i * threads < octets) *at(plan.scratch.ordered_x, first + i * threads) = in_four_bit_order(loaded[i]);
     }
   }
 }
@@ -37,7 +38,7 @@ __device__ __forceinline__ void reorder_x(const ExpertsStep& step, const RingPla
 template <int Bits>
 __device__ __forceinline__ const uint16_t* inputs_of(const ExpertsStep& step, const RingPlan& plan, bool gate_up,
                                                      int pair) {
-  const Rows& x = Bits == 4 ? step.spare_x : step.x;
+  const Rows& x = Bits == 4 ? plan.scratch.ordered_x : step.x;
   return gate_up ? x.row<uint16_t>(uint32_t(plan.top_k.divide(pair))) : step.neurons.row<uint16_t>(uint32_t(pair));
 }
 

@@ -1,5 +1,5 @@
-// The three warps that fill stages, with the weights, the rows' notes and the inputs. Everything that a team reads
-// comes through the ring, since a load of its own would queue behind a ring's worth of requests.
+// The three warps that fill stages, with the weights, the rows' metadata and the inputs. Everything that a warpgroup
+// reads comes through the ring, since a load of its own would queue behind a ring's worth of requests.
 //
 // A lone warp runs an instruction in about five cycles, so each does what it can before the stage's bytes are free.
 #pragma once
@@ -7,7 +7,7 @@
 #include "cuda/experts/ring/grid_barrier.cuh"
 #include "cuda/experts/ring/inputs.cuh"
 #include "cuda/experts/ring/metadata.cuh"
-#include "cuda/runtime/tensor_map.h"
+#include "cuda/experts/ring/weight_maps.h"
 
 namespace wd::cuda {
 
@@ -33,7 +33,7 @@ __device__ __forceinline__ void copy_weights(const RingPhase& phase, const Stage
 #pragma unroll
       for (int half = 0; half < Matrices; ++half) {
         if (box == 0 || byte < row_bytes)
-          copy_box(to + half * box_bytes / 2, maps + half, byte, row, expert, barrier, policy);
+          tma_load_box(to + half * box_bytes / 2, maps + half, byte, row, expert, barrier, policy);
       }
     }
     row += byte == end_byte ? phase.strip_rows : 0;
@@ -64,13 +64,13 @@ __device__ __forceinline__ void load_weights(const RingPlan& plan, const WeightM
 }
 
 template <class Codec>
-__device__ __forceinline__ void load_notes(const RingPlan& plan) {
+__device__ __forceinline__ void load_metadata(const RingPlan& plan) {
   RingQueue queue;
 #pragma unroll 1
   for (int kind = kGateUpStage; kind != kEndStage; ++kind) {
     const RingPhase& phase = plan.phases[kind];
-    const NoteCopier<Codec> copier(phase);
-    const bool has_row = phase.note_table_bytes != 0 && lane_index() < phase.box_rows();
+    const MetadataCopier<Codec> copier(phase);
+    const bool has_row = phase.field_table_bytes != 0 && lane_index() < phase.box_rows();
     for (;; queue.pass()) {
       queue.wait_until_described();
       const Stage stage = queue.stage();
@@ -84,14 +84,14 @@ __device__ __forceinline__ void load_notes(const RingPlan& plan) {
   }
 }
 
-__device__ __forceinline__ void wait_for_neurons(RingLaunch launch, int leg) {
-  if (launch == RingLaunch::kWhole) {
-    if (leg != kEndLeg) GridMeeting::wait_for_neurons(leg - kRounds);
-  } else if (launch == RingLaunch::kDown) {
+__device__ __forceinline__ void wait_for_neurons(const RingPlan& plan, int leg) {
+  if (plan.launch == RingLaunch::kWhole) {
+    if (leg != kEndLeg) GridBarrier(plan).wait(leg - kRounds);
+  } else if (plan.launch == RingLaunch::kDown) {
     wait_for_earlier_kernels();
     release_next_kernel();
   }
-  fence_global_for_engine();
+  fence_async_proxy_global();
 }
 
 constexpr int kMostBulkPairs = 8;
@@ -121,8 +121,8 @@ template <int Bits>
 __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingPlan& plan, const RingTable& table) {
   RingQueue queue;
   int last_ready_leg = kRounds - 1;
-  if (Bits == 4 && plan.launch == RingLaunch::kWhole) GridMeeting::wait_until_prepared(plan.preparing_blocks);
-  if (Bits == 4) fence_global_for_engine();
+  if (plan.launch == RingLaunch::kWhole) GridBarrier(plan).wait_until_prepared();
+  if (Bits == 4) fence_async_proxy_global();
   const uint16_t* rows[2]{};  // lane l has those of members l and 32 + l
   int row_bytes = 0;
   for (;; queue.pass()) {
@@ -143,7 +143,7 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
     const int bytes = min(row_bytes - offset, stage.span.units * 2 * unit_columns(Bits));
     if (stage.band.leg > last_ready_leg) {
       last_ready_leg = stage.band.leg;
-      wait_for_neurons(plan.launch, last_ready_leg);
+      wait_for_neurons(plan, last_ready_leg);
     }
     if (kind == kEndStage) return;
     RingQueue::wait_for_room(stage.order);
@@ -157,7 +157,7 @@ __device__ __forceinline__ void load_inputs(const ExpertsStep& step, const RingP
       arrive_after_copies(queue.gathered_barrier());
       if (elect_one()) arrive_expecting(queue.gathered_barrier(), pairs * bytes);
       if (lane_index() < pairs)
-        copy_bulk(to + lane_index() * pitch, rows[0] + offset / 2, bytes, queue.gathered_barrier());
+        tma_load_bytes(to + lane_index() * pitch, rows[0] + offset / 2, bytes, queue.gathered_barrier());
     }
   }
 }

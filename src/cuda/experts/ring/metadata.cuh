@@ -5,12 +5,12 @@
 
 namespace wd::cuda {
 
-// A lane brings the notes of one row of each strip, in the aligned vectors that hold them. A lone warp does this for a
-// whole block, so every instruction here counts.
+// A lane brings the metadata of one row of each strip, in the aligned vectors that hold them. A lone warp does this for
+// a whole block, so every instruction here counts.
 template <class Codec>
-class NoteCopier {
+class MetadataCopier {
  public:
-  __device__ explicit NoteCopier(const RingPhase& phase) : phase_(phase) {}
+  __device__ explicit MetadataCopier(const RingPhase& phase) : phase_(phase) {}
 
   __device__ __forceinline__ void copy(const Stage& stage) const {
     if (stage.band.group.expert() < phase_.first_expert_in_part_vector) {
@@ -39,31 +39,31 @@ class NoteCopier {
     const uint8_t* first_scale = matrix_.scales.at(expert, 0) + uint32_t(first * size);
     const uint8_t* first_second = seconds.at(expert, 0) + uint32_t(Codec::kZeroPoints ? first * 4 : 0);
     const bool has_extras = stage.span.last && phase_.has_extras;
-    const int pitch = stage.order.notes_pitch;
+    const int pitch = stage.order.metadata_pitch;
     int row = stage.band.row + lane_row_;
-    uint32_t place = stage.order.notes + lane_index() * pitch;
-    uint32_t table = stage.span.note_tables + note_entry(kScalesNote, lane_index());
+    uint32_t place = stage.order.metadata + lane_index() * pitch;
+    uint32_t table = stage.span.field_tables + field_entry(kScalesField, lane_index());
 #pragma unroll 1
     for (int left = stage.band.strips; left > 0; --left) {
-      const uint32_t second = place + stage.order.second_note;
+      const uint32_t second = place + stage.order.second_field;
       if constexpr (Codec::kScaled) {
         const uint8_t* scales =
             row_of(first_scale, matrix_.scales, (row + matrix_.row_offset) >> matrix_.block_rows_log2);
-        copy_note<NearEnd>(kScalesNote, table, place, scales, blocks * size, first * size);
+        copy_field<NearEnd>(kScalesField, table, place, scales, blocks * size, first * size);
       }
       if constexpr (Codec::kZeroPoints) {
         // Eight rows share their words.
-        copy_note<NearEnd>(kZeroPointsNote, table, second - lane_index() % 8 * pitch,
-                           row_of(first_second, seconds, row >> 3), lane_index() % 8 == 0 ? blocks * 4 : -kVectorBytes,
-                           first * 4);
+        copy_field<NearEnd>(kZeroPointsField, table, second - lane_index() % 8 * pitch,
+                            row_of(first_second, seconds, row >> 3), lane_index() % 8 == 0 ? blocks * 4 : -kVectorBytes,
+                            first * 4);
       }
       if constexpr (Codec::kExceptions)
-        copy_value<NearEnd>(kExceptionsNote, table, second, row_of(first_second, seconds, row),
+        copy_value<NearEnd>(kExceptionsField, table, second, row_of(first_second, seconds, row),
                             sizeof(ExceptionRecord));
       if (has_extras) copy_extras<NearEnd>(table, place + pitch, expert, row);
       row += phase_.strip_rows;
       place += phase_.box_rows() * pitch;
-      table += phase_.note_table_bytes;
+      table += phase_.field_table_bytes;
     }
   }
 
@@ -72,34 +72,34 @@ class NoteCopier {
     // With exceptions to copy as well, there are no registers for these planes.
     const Matrix& matrix = Codec::kExceptions ? phase_.halves[half_] : matrix_;
     if (matrix.bias.data != nullptr)
-      copy_value<NearEnd>(kBiasNote, table, end - 32, matrix.bias.at(expert, row), dtype_bytes(matrix.bias_dtype));
+      copy_value<NearEnd>(kBiasField, table, end - 32, matrix.bias.at(expert, row), dtype_bytes(matrix.bias_dtype));
     if (matrix.global_scales.data != nullptr)
-      copy_value<NearEnd>(kGlobalScaleNote, table, end - 16, matrix.global_scales.at(expert, 0), sizeof(float));
+      copy_value<NearEnd>(kGlobalScaleField, table, end - 16, matrix.global_scales.at(expert, 0), sizeof(float));
   }
 
-  // Enters where a row's note would start, of which `start` lies `skip` bytes in, and returns the vector that holds
+  // Enters where a row's field would start, of which `start` lies `skip` bytes in, and returns the vector that holds
   // that.
-  static __device__ __forceinline__ const uint8_t* enter(RowNote note, uint32_t table, uint32_t place,
+  static __device__ __forceinline__ const uint8_t* enter(RowField field, uint32_t table, uint32_t place,
                                                          const uint8_t* start, int skip) {
-    shared_at<uint32_t>(table + note * kNoteTableBytes) = place + lead_of(start) - skip;
+    shared_at<uint32_t>(table + field * kFieldTableBytes) = place + lead_of(start) - skip;
     return reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(start) & -uintptr_t{kVectorBytes});
   }
   static __device__ int lead_of(const uint8_t* start) { return reinterpret_cast<uintptr_t>(start) % kVectorBytes; }
 
   template <bool NearEnd>
-  __device__ __forceinline__ void copy_value(RowNote note, uint32_t table, uint32_t place, const uint8_t* start,
+  __device__ __forceinline__ void copy_value(RowField field, uint32_t table, uint32_t place, const uint8_t* start,
                                              int bytes) const {
-    const uint8_t* from = enter(note, table, place, start, 0);
-    if constexpr (NearEnd) return copy_near_end(note, place, from, lead_of(start) + bytes);
+    const uint8_t* from = enter(field, table, place, start, 0);
+    if constexpr (NearEnd) return copy_near_end(field, place, from, lead_of(start) + bytes);
     copy_cached_async(shared_address(place), from, true);
   }
 
   template <bool NearEnd>
-  __device__ __forceinline__ void copy_note(RowNote note, uint32_t table, uint32_t place, const uint8_t* start,
-                                            int bytes, int skip) const {
-    const uint8_t* from = enter(note, table, place, start, skip);
+  __device__ __forceinline__ void copy_field(RowField field, uint32_t table, uint32_t place, const uint8_t* start,
+                                             int bytes, int skip) const {
+    const uint8_t* from = enter(field, table, place, start, skip);
     const int end = lead_of(start) + bytes;
-    if constexpr (NearEnd) return copy_near_end(note, place, from, end);
+    if constexpr (NearEnd) return copy_near_end(field, place, from, end);
     const auto copy_vectors = [&](int first, int count) {
 #pragma unroll
       for (int i = 0; i < count * kVectorBytes; i += kVectorBytes)
@@ -111,10 +111,10 @@ class NoteCopier {
   }
 
   // Names no byte beyond the tensor.
-  __device__ __forceinline__ void copy_near_end(RowNote note, uint32_t place, const uint8_t* from, int end) const {
+  __device__ __forceinline__ void copy_near_end(RowField field, uint32_t place, const uint8_t* from, int end) const {
     int at = 0;
 #pragma unroll 1
-    for (; at < end && from + at != phase_.part_vectors[half_][note]; at += kVectorBytes)
+    for (; at < end && from + at != phase_.part_vectors[half_][field]; at += kVectorBytes)
       copy_cached_async(shared_address(place + at), from + at, true);
 #pragma unroll 1
     for (; at + 4 <= end; at += 4) copy_4_async(shared_address(place + at), from + at, true);

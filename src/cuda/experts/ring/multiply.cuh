@@ -13,7 +13,7 @@ template <class Codec>
 struct QuarterShape {
   using Element = typename Codec::Element;
   static constexpr int kBits = Element::kBits;
-  static constexpr int kColumns = unit_columns(kBits) / kTeamWarps;
+  static constexpr int kColumns = unit_columns(kBits) / kWarpgroupWarps;
   static constexpr int kSteps = kColumns / kRingStepColumns;
   static constexpr int kStepVectors = kBits / 4;
 
@@ -29,13 +29,15 @@ struct QuarterShape {
   static constexpr int kSpans = kColumns / kSpan;
   static constexpr int kLaneSpans = ceil_div(kSpans, 4);
 
-  // Scaling once for the whole quarter takes a second set of sums, for which only a team of 16 pairs has the registers.
-  static constexpr bool kScalesQuarter = kScalesSums && kSpans == 1 && most_team_pairs(kBits, Codec::kScaleDtype) == 16;
+  // Scaling once for the whole quarter takes a second set of sums, for which only a warpgroup of 16 pairs has the
+  // registers.
+  static constexpr bool kScalesQuarter =
+      kScalesSums && kSpans == 1 && most_warpgroup_pairs(kBits, Codec::kScaleDtype) == 16;
   static constexpr bool kScalesSteps = kScalesSums && !kScalesQuarter;
 };
 
-// Where the notes of a lane's rows lie, in a stage.
-struct LaneNotes {
+// Where the metadata of a lane's rows lie, in a stage.
+struct LaneMetadata {
   uint32_t scales[4];
   uint32_t zero_points[4];
   int zero_point_shift;
@@ -47,19 +49,19 @@ class QuarterScales {
   using Shape = QuarterShape<Codec>;
   using Widener = Widen<typename Codec::Element>;
 
-  __device__ __forceinline__ QuarterScales(const Matrix& matrix, const LaneNotes& notes, int column, int lane)
+  __device__ __forceinline__ QuarterScales(const Matrix& matrix, const LaneMetadata& metadata, int column, int lane)
       : lane_(lane) {
     const int block = matrix.block_column(column + lane_ % 4 % Shape::kSpans * Shape::kSpan);
     if constexpr (Shape::kScalesSums) {
       const wd_dtype dtype = scale_dtype_of<Codec>(matrix);
       if (dtype == WD_F32) {
-        decode_factors<uint32_t>(notes, block, WD_F32);
+        decode_factors<uint32_t>(metadata, block, WD_F32);
       } else if (dtype == WD_BF16) {
-        decode_factors<uint16_t>(notes, block, WD_BF16);
+        decode_factors<uint16_t>(metadata, block, WD_BF16);
       } else if (dtype == WD_F16) {
-        decode_factors<uint16_t>(notes, block, WD_F16);
+        decode_factors<uint16_t>(metadata, block, WD_F16);
       } else {
-        decode_factors<uint8_t>(notes, block, WD_E8M0);
+        decode_factors<uint8_t>(metadata, block, WD_E8M0);
       }
     }
     const auto both_halves = [](const uint32_t (&rows)[4], int tile, int byte) {
@@ -69,12 +71,12 @@ class QuarterScales {
     for (int i = 0; i < Tiles * Shape::kLaneSpans; ++i) {
       uint32_t& operands = operands_[i % Tiles][i / Tiles];
       if constexpr (Shape::kScalesArePowers) {
-        operands = both_halves(notes.scales, i, block);
+        operands = both_halves(metadata.scales, i, block);
       } else if constexpr (Shape::kScalesOperand) {
-        operands = Widener::operands_with_scales(both_halves(notes.scales, i % Tiles, block + i / Tiles * 4));
+        operands = Widener::operands_with_scales(both_halves(metadata.scales, i % Tiles, block + i / Tiles * 4));
       } else if constexpr (Codec::kZeroPoints) {
-        const uint32_t bytes = both_halves(notes.zero_points, i, 4 * block);
-        operands = Widener::operands_with_zero_points(bytes >> notes.zero_point_shift & 0x000f000fU);
+        const uint32_t bytes = both_halves(metadata.zero_points, i, 4 * block);
+        operands = Widener::operands_with_zero_points(bytes >> metadata.zero_point_shift & 0x000f000fU);
       }
     }
   }
@@ -113,10 +115,10 @@ class QuarterScales {
 
  private:
   template <class T>
-  __device__ __forceinline__ void decode_factors(const LaneNotes& notes, int block, wd_dtype dtype) {
+  __device__ __forceinline__ void decode_factors(const LaneMetadata& metadata, int block, wd_dtype dtype) {
 #pragma unroll
     for (int rows = 0; rows < 2 * Tiles; ++rows)
-      factors_[rows] = decode_bits(shared_at<T>(notes.scales[rows] + block * sizeof(T)), dtype);
+      factors_[rows] = decode_bits(shared_at<T>(metadata.scales[rows] + block * sizeof(T)), dtype);
   }
 
   uint32_t lane_;
@@ -148,14 +150,14 @@ class StripSums {
       inputs[i] = span.inputs + (first_pair + min(8 * i + int(lane_ / 4), pairs - 1)) * input_pitch(kBits, span.units) +
                   quarter_ * Shape::kColumns * 2 + lane_ % 4 * 16;
     }
-    const uint32_t table = span.note_tables + strip * phase.note_table_bytes;
-    const LaneNotes notes = find_notes(table);
+    const uint32_t table = span.field_tables + strip * phase.field_table_bytes;
+    const LaneMetadata metadata = find_metadata(table);
     const ExceptionRecord record = find_exceptions(table);
-    int step = (span.first_unit * kTeamWarps + quarter_) * Shape::kSteps;
-    const int end = min(phase.steps, step + span.units * kTeamWarps * Shape::kSteps);
+    int step = (span.first_unit * kWarpgroupWarps + quarter_) * Shape::kSteps;
+    const int end = min(phase.steps, step + span.units * kWarpgroupWarps * Shape::kSteps);
 #pragma unroll 1
-    for (; step < end; step += kTeamWarps * Shape::kSteps) {
-      const Scales scales(phase.halves[0], notes, step * kRingStepColumns, lane_);
+    for (; step < end; step += kWarpgroupWarps * Shape::kSteps) {
+      const Scales scales(phase.halves[0], metadata, step * kRingStepColumns, lane_);
       float unscaled[QuadPairs][Tiles][4] = {};
       auto& into = Shape::kScalesQuarter ? unscaled : sums;
       if (scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
@@ -197,25 +199,25 @@ class StripSums {
   static constexpr int kUnrolledSteps =
       QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : kManyPairsSteps);
 
-  __device__ __forceinline__ LaneNotes find_notes(uint32_t table) const {
-    LaneNotes notes{};
+  __device__ __forceinline__ LaneMetadata find_metadata(uint32_t table) const {
+    LaneMetadata metadata{};
     const uint32_t quad = lane_ / 4;
-    if constexpr (Codec::kScaled) load_shared(notes.scales, shared_address(table + note_entry(kScalesNote, quad)));
+    if constexpr (Codec::kScaled) load_shared(metadata.scales, shared_address(table + field_entry(kScalesField, quad)));
     if constexpr (Codec::kZeroPoints) {
-      load_shared(notes.zero_points, shared_address(table + note_entry(kZeroPointsNote, quad)));
+      load_shared(metadata.zero_points, shared_address(table + field_entry(kZeroPointsField, quad)));
       // A word holds eight rows' zero points, and a strip starts at a multiple of eight.
 #pragma unroll
-      for (uint32_t& place : notes.zero_points) place += quad / 2;
-      notes.zero_point_shift = quad % 2 * 4;
+      for (uint32_t& place : metadata.zero_points) place += quad / 2;
+      metadata.zero_point_shift = quad % 2 * 4;
     }
-    return notes;
+    return metadata;
   }
 
   // Lane t of a quad looks after the quad's row in the t-th eight. A row with a list is left to the epilogue.
   __device__ __forceinline__ ExceptionRecord find_exceptions(uint32_t table) const {
     if (!Codec::kExceptions || lane_ % 4 >= 2 * Tiles) return {};
     const auto record =
-        shared_at<ExceptionRecord>(shared_at<uint32_t>(table + kExceptionsNote * kNoteTableBytes + 4 * lane_));
+        shared_at<ExceptionRecord>(shared_at<uint32_t>(table + kExceptionsField * kFieldTableBytes + 4 * lane_));
     return record.listed() == 0 ? record : ExceptionRecord{};
   }
 
@@ -238,12 +240,12 @@ class StripSums {
     }
   }
 
-  // Where the copy engine puts a byte of a row: vector v of its box changes places with vector v ^ row % 8.
+  // Where TMA puts a byte of a row: vector v of its box changes places with vector v ^ row % 8.
   __device__ __forceinline__ uint32_t place(uint32_t unit, int row, int vector, int lane_byte) const {
     const auto swizzled = [&](uint32_t byte) {
       return byte / kBoxBytes * (Tiles * kTileRows * kBoxBytes) + row * kBoxBytes + (byte % kBoxBytes ^ row % 8 * 16);
     };
-    const uint32_t first = quarter_ * (unit_bytes(kBits) / kTeamWarps) + lane_byte;
+    const uint32_t first = quarter_ * (unit_bytes(kBits) / kWarpgroupWarps) + lane_byte;
     if constexpr (kBits == 12) return shared_address(unit + swizzled(first + 16 * vector));
     return shared_address((unit + swizzled(first)) ^ 16 * vector);
   }

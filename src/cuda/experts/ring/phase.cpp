@@ -11,23 +11,23 @@ void find_part_vectors(RingPhase& phase, const FormatInfo& format, int experts) 
   phase.first_expert_in_part_vector = experts;
   for (int half = 0; half < 2; ++half) {
     const Matrix& matrix = phase.halves[half];
-    const auto find = [&](RowNote note, const Plane& plane, int last_row, int row_bytes) {
+    const auto find = [&](RowField field, const Plane& plane, int last_row, int row_bytes) {
       if (plane.data == nullptr) return;
       const uint8_t* end = plane.at(experts - 1, last_row) + row_bytes;
       const auto part = static_cast<int64_t>(reinterpret_cast<uintptr_t>(end) % 16);
       if (part == 0) return;
-      phase.part_vectors[half][note] = end - part;
+      phase.part_vectors[half][field] = end - part;
       const int reaching = plane.expert_stride > 0 ? static_cast<int>(ceil_div(part, plane.expert_stride)) : experts;
       phase.first_expert_in_part_vector = std::min(phase.first_expert_in_part_vector, experts - reaching);
     };
     const int last_row = matrix.rows - 1;
     const int blocks = matrix.block_column(matrix.columns - 1) + 1;
-    find(kScalesNote, matrix.scales, (last_row + matrix.row_offset) >> matrix.block_rows_log2,
+    find(kScalesField, matrix.scales, (last_row + matrix.row_offset) >> matrix.block_rows_log2,
          blocks * phase.scale_bytes);
-    if (format.zero_points) find(kZeroPointsNote, matrix.zero_points, last_row / 8, blocks * phase.zero_point_bytes);
-    if (format.exceptions) find(kExceptionsNote, matrix.exceptions.records, last_row, sizeof(ExceptionRecord));
-    find(kBiasNote, matrix.bias, last_row, dtype_bytes(matrix.bias_dtype));
-    find(kGlobalScaleNote, matrix.global_scales, 0, sizeof(float));
+    if (format.zero_points) find(kZeroPointsField, matrix.zero_points, last_row / 8, blocks * phase.zero_point_bytes);
+    if (format.exceptions) find(kExceptionsField, matrix.exceptions.records, last_row, sizeof(ExceptionRecord));
+    find(kBiasField, matrix.bias, last_row, dtype_bytes(matrix.bias_dtype));
+    find(kGlobalScaleField, matrix.global_scales, 0, sizeof(float));
   }
 }
 
@@ -55,8 +55,8 @@ RingPhase describe_phase(const Experts& experts, RingPhaseIndex index) {
   phase.zero_point_bytes = format.zero_points ? 4 : 0;
   phase.exception_bytes = format.exceptions ? 16 : 0;
   const bool has_second = format.zero_points || format.exceptions;
-  const int notes = phase.has_extras ? kRowNotes : (format.span == 0 ? 0 : 1) + (has_second ? 1 : 0);
-  phase.note_table_bytes = notes * kNoteTableBytes;
+  const int metadata = phase.has_extras ? kRowFields : (format.span == 0 ? 0 : 1) + (has_second ? 1 : 0);
+  phase.field_table_bytes = metadata * kFieldTableBytes;
   find_part_vectors(phase, format, experts.count);
   return phase;
 }

@@ -32,27 +32,27 @@ enum StageKind : uint8_t { kGateUpStage, kDownStage, kEndStage };
 // leg's time to reach the other blocks, and seldom keep them waiting.
 constexpr int kEndLeg = kEndStage * kRounds;
 
-// Who multiplies a strip. Two teams divide its pairs.
-enum Crew : uint8_t { kOneTeam, kTwoTeams, kLoneWarp };
+// Who multiplies a strip. Two warpgroups divide its pairs.
+enum StripOwner : uint8_t { kOneWarpgroup, kTwoWarpgroups, kLoneWarp };
 
-// A stage is described in three vectors, since a team reads the first once for a band and never needs the third.
+// A stage is described in three vectors, since a warpgroup reads the first once for a band and never needs the third.
 struct alignas(16) Band {
   Group group;
   int row;
   StageKind kind;
   uint8_t strips;
   uint8_t warps;
-  Crew crew;
+  StripOwner owner;
   uint8_t first_warp;
   uint8_t leg;
   uint8_t ended_rounds;  // a bit for each round to announce whose last stage was the one before
 
-  __device__ uint32_t turn_of(uint32_t warp) const { return (warp - first_warp) % kMultiplyingWarps; }
+  __device__ uint32_t turn_of(uint32_t warp) const { return (warp - first_warp) % kConsumerWarps; }
 };
 
 struct alignas(16) StageSpan {
   uint32_t weights;
-  uint32_t note_tables;
+  uint32_t field_tables;
   uint32_t inputs;
   uint16_t first_unit;
   uint8_t units;
@@ -62,9 +62,9 @@ struct alignas(16) StageSpan {
 struct alignas(16) StageOrder {
   uint32_t passed;  // the stages that must have been passed before this one's bytes are free
   uint32_t landed;  // those that must have landed before its weights are asked for
-  uint32_t notes;
-  uint16_t notes_pitch;
-  uint16_t second_note;
+  uint32_t metadata;
+  uint16_t metadata_pitch;
+  uint16_t second_field;
 };
 
 struct Stage {
@@ -73,9 +73,9 @@ struct Stage {
   StageOrder order;
 };
 
-// Where a row's note is found in its strip's table: a quad's rows lie side by side.
-__device__ __forceinline__ uint32_t note_entry(RowNote note, int row) {
-  return note * kNoteTableBytes + row % 8 * 16 + row / 8 * 4;
+// Where a row's field is found in its strip's table: a quad's rows lie side by side.
+__device__ __forceinline__ uint32_t field_entry(RowField field, int row) {
+  return field * kFieldTableBytes + row % 8 * 16 + row / 8 * 4;
 }
 
 // One warp's position in the queue, which lies at the start of shared memory.
@@ -89,7 +89,7 @@ class RingQueue {
 
   // A warp makes only one barrier at a time, so each of the first 16 makes a few.
   static __device__ void init(int warp) {
-    static_assert(kRingSlots == kWarpSize && kRingSlots * kSlotBytes == kTeamSumsOffset);
+    static_assert(kRingSlots == kWarpSize && kRingSlots * kSlotBytes == kQuarterSumsOffset);
     if (!elect_one()) return;
 #pragma unroll
     for (int slot = 0; slot < kRingSlots; slot += 16) {
@@ -130,10 +130,16 @@ class RingQueue {
     position_ += kSlotBytes;
   }
 
+  // For a warp that has read the stage. Only the fence orders its loads before TMA's next writes to those bytes.
+  __device__ void release() {
+    fence_async_proxy_shared();
+    pass();
+  }
+
  private:
   static constexpr int kDescribed = sizeof(Stage);
   static constexpr int kLanded = kDescribed + 8;  // the weights
-  static constexpr int kGathered = kLanded + 8;   // the inputs and the notes
+  static constexpr int kGathered = kLanded + 8;   // the inputs and the metadata
   static constexpr int kPassed = kGathered + 8;
   static constexpr int kSlotBytes = 128;
 
@@ -145,9 +151,9 @@ class RingQueue {
   uint32_t position_;
 };
 
-// One for each round. The teams' warps arrive once they have stored its neurons, and the scheduler waits for them.
-constexpr int kNeuronsBarrier = 1 + kTeams;
-constexpr int kNeuronsThreads = (kMultiplyingWarps + 1) * kWarpSize;
+// One for each round. The warpgroups' warps arrive once they have stored its neurons, and the scheduler waits for them.
+constexpr int kNeuronsBarrier = 1 + kRingConsumers;
+constexpr int kNeuronsThreads = (kConsumerWarps + 1) * kWarpSize;
 constexpr int kPairWeightsBarrier = kNeuronsBarrier + kRounds;
 
 }  // namespace wd::cuda

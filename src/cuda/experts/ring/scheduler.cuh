@@ -17,15 +17,16 @@ class StageCursor {
   __device__ StageCursor(const RingPlan& plan, const RingTable& table) : plan_(plan), table_(table) {}
 
   __device__ int leg() const { return leg_; }
-  __device__ int weight_bytes() const { return layout_.note_tables; }
+  __device__ int weight_bytes() const { return layout_.field_tables; }
   __device__ int bytes() const { return layout_.bytes; }
 
   __device__ Stage stage_at(uint32_t offset, uint32_t passed, uint32_t landed) const {
     const int row = (band_first_ + strip_) * phase().strip_rows;
-    return {{group_, row, kind(), uint8_t(strips_), uint8_t(warps()), crew_, uint8_t(warp_), uint8_t(leg_),
-             uint8_t(ended_rounds_)},
-            {offset, offset + layout_.note_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
-            {passed, landed, offset + layout_.notes, uint16_t(layout_.notes_pitch), uint16_t(layout_.second_note)}};
+    return {
+        {group_, row, kind(), uint8_t(strips_), uint8_t(warps()), owner_, uint8_t(warp_), uint8_t(leg_),
+         uint8_t(ended_rounds_)},
+        {offset, offset + layout_.field_tables, offset + layout_.inputs, uint16_t(unit_), uint8_t(units_), last()},
+        {passed, landed, offset + layout_.metadata, uint16_t(layout_.metadata_pitch), uint16_t(layout_.second_field)}};
   }
 
   // Moves on to the next leg that has strips left, and sizes the stage.
@@ -41,7 +42,7 @@ class StageCursor {
     unit_ += units_;
     if (unit_ < phase().units) return;
     unit_ = 0;
-    warp_ = (warp_ + warps()) % kMultiplyingWarps;
+    warp_ = (warp_ + warps()) % kConsumerWarps;
     pass_strips(strips_);
   }
 
@@ -51,7 +52,7 @@ class StageCursor {
   __device__ StageKind kind() const { return StageKind(leg_ / uint32_t{kRounds}); }
   __device__ const RingPhase& phase() const { return plan_.phases[leg_ >= kRounds]; }
   __device__ int leg_step() const { return plan_.rounds == kRounds ? 1 : kRounds; }
-  __device__ int warps() const { return crew_ == kLoneWarp ? strips_ : strips_ * kTeamWarps << crew_; }
+  __device__ int warps() const { return owner_ == kLoneWarp ? strips_ : strips_ * kWarpgroupWarps << owner_; }
   __device__ bool last() const { return unit_ + units_ == phase().units; }
   __device__ int band_width() const { return min(phase().band_strips, phase().strips - band_first_); }
 
@@ -96,10 +97,10 @@ class StageCursor {
     strips_ = min(min(band_width() - strip_, left_), int{phase().most_strips[size]});
     units_ = phase().stage_units[strips_ - 1][size];
     if (phase().lone_warps && pairs <= kLonePairs && units_ == phase().units) {
-      crew_ = kLoneWarp;
+      owner_ = kLoneWarp;
     } else {
-      crew_ = pairs > plan_.team_pairs ? kTwoTeams : kOneTeam;
-      warp_ = (warp_ + kTeamWarps - 1) & (kMultiplyingWarps - kTeamWarps);
+      owner_ = pairs > plan_.warpgroup_pairs ? kTwoWarpgroups : kOneWarpgroup;
+      warp_ = (warp_ + kWarpgroupWarps - 1) & (kConsumerWarps - kWarpgroupWarps);
     }
   }
 
@@ -142,7 +143,7 @@ class StageCursor {
   int strip_ = 0;  // in the band
   int unit_ = 0;
   int warp_ = 0;
-  Crew crew_ = kOneTeam;
+  StripOwner owner_ = kOneWarpgroup;
   Group group_{};
   int strips_ = 0;
   int units_ = 0;
@@ -165,38 +166,43 @@ struct RingPlace {
 };
 
 template <int Bits>
-__device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table, uint32_t* counter) {
+__device__ __forceinline__ void schedule_stages(const RingPlan& plan, const RingTable& table) {
   const uint32_t ring_bytes = plan.ring_bytes;
   RingQueue queue;
   RingPlace place{};
   uint32_t slot_position = 0;  // lane s has slot s's
   uint32_t weights_since = 0;  // from that slot's stage on
   int slot_leg = 0;
+  const GridBarrier grid(plan);
+  bool counts_are_clear = false;
+  const auto await_counts = [&] {
+    if (!counts_are_clear) grid.wait_until_prepared();
+    counts_are_clear = true;
+  };
   int round = plan.launch == RingLaunch::kWhole ? 0 : kRounds;  // the next to announce
-  // The teams must have been told of a stage of that leg.
+  // The warpgroups must have been told of a stage of that leg.
   const auto announce_rounds_before = [&](int leg) {
 #pragma unroll 1
     for (; round < min(leg, kRounds); ++round) {
+      await_counts();
       sync_threads(kNeuronsBarrier + round, kNeuronsThreads);
-      GridMeeting::announce_neurons(round);
+      grid.arrive(round);
     }
   };
   // A down stage is not passed until every block has announced its round.
   const auto announce_rounds_of = [&](uint32_t stage) {
     announce_rounds_before(__shfl_sync(kAllLanes, slot_leg, stage % kRingSlots));
   };
-  bool has_claimed = false;
-  // As late as keeps the loaders busy, so that a slow block takes less. In 4 bits it is the teams that lag.
+  // As late as keeps the loaders busy, so that a slow block takes less. In 4 bits it is the warpgroups that lag.
   constexpr uint32_t kClaimLead = Bits == 4 ? 4 : 3;  // stages
   const auto claim = [&] {
-    if (!has_claimed) GridMeeting::wait_until_prepared(plan.preparing_blocks);
-    has_claimed = true;
+    await_counts();
     if (queue.index() >= kClaimLead) {
       announce_rounds_of(queue.index() - kClaimLead);
       const RingQueue earlier(queue.index() - kClaimLead);
       Bits == 4 ? earlier.wait_until_passed() : earlier.wait_until_landed();
     }
-    return GridMeeting::claim(counter, plan.claim_strips);
+    return grid.claim_strips();
   };
   for (StageCursor<Bits> cursor(plan, table);; cursor.advance()) {
     cursor.settle(claim);

@@ -35,7 +35,7 @@ class StripShares {
 
   __device__ int extra_cost(int group) const {
     const int size = table_.group(group).size();
-    return ((size - 1) >> 3) + (size > plan_.team_pairs ? kSplitCost : 0);
+    return ((size - 1) >> 3) + (size > plan_.warpgroup_pairs ? kSplitCost : 0);
   }
 
   // How many strips of one band a cost pays for.

@@ -4,10 +4,11 @@
 //   down:    a warp owns one (token, output), and folds each slot's routing weight into one FP32 accumulator.
 //
 // An expert is read once for each pair that chose it, and weights are widened on the CUDA cores.
+#include "cuda/experts/launch.h"
 #include "cuda/ptx/portable.cuh"
-#include "cuda/runtime/launcher.h"
 #include "format/formats.h"
 #include "format/widen.h"
+#include "ops/moe/block.h"
 
 namespace wd::cuda {
 namespace {
@@ -127,14 +128,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 }  // namespace
 
-void launch_scalar(Launcher& launcher, const ExpertsStep& step) {
+void launch(Launcher& launcher, ExpertsStep step, const ScalarPlan& plan, Workspace& workspace) {
+  step.neurons = take_neurons(step, workspace);
   const Experts& experts = step.experts;
   with_codec(experts.format, [&]<class Codec>(Codec) {
-    constexpr int kBits = Codec::Element::kBits;
     launcher.launch(moe_gate_up_3d_batched<Codec>, {dim3(experts.intermediate / kWarps * step.pairs()), kWarps}, step,
-                    rows_are_wide(experts.gate, kBits) && rows_are_wide(experts.up, kBits));
+                    plan.wide_gate_up);
     launcher.launch(moe_down_3d_batched<Codec>, {dim3(experts.hidden / kWarps * step.tokens), kWarps}, step,
-                    rows_are_wide(experts.down, kBits));
+                    plan.wide_down);
   });
 }
 

@@ -7,8 +7,8 @@
 // The stages' sums are added in the same order as in the streaming kernels, so the bits are the same.
 #include "cuda/experts/tile/epilogue.cuh"
 #include "cuda/experts/tile/exceptions.cuh"
+#include "cuda/experts/tile/launch.h"
 #include "cuda/experts/tile/stage.cuh"
-#include "cuda/runtime/launcher.h"
 #include "format/formats.h"
 
 namespace wd::cuda {

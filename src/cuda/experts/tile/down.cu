@@ -6,8 +6,8 @@
 //
 // A group's down weights are read once. They depend only on the ids, so the first are on their way before the gate/up
 // kernel has finished.
+#include "cuda/experts/tile/launch.h"
 #include "cuda/experts/tile/pipeline.cuh"
-#include "cuda/runtime/launcher.h"
 #include "format/formats.h"
 
 namespace wd::cuda {
@@ -103,8 +103,8 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
   const ExpertTable table(shared, step, plan.stream);
   table.clear();
   fetch_pair_weights(step, plan.stream, shared);
-  NoHead head;  // the gate/up kernel has seen to that
-  table.build(head, [](int) {});
+  NoPrefetch l2_prefetch;  // the gate/up kernel has seen to that
+  table.build(l2_prefetch, [](int) {});
 
   const DownSchedule schedule(step, plan, table, shared);
   Pipeline<Codec, DownSchedule> pipeline(schedule, plan.stream, table, shared);

@@ -6,8 +6,8 @@
 // the stages' sums are added in order.
 //
 // A group's gate and up weights are read once.
+#include "cuda/experts/tile/launch.h"
 #include "cuda/experts/tile/pipeline.cuh"
-#include "cuda/runtime/launcher.h"
 #include "format/formats.h"
 
 namespace wd::cuda {
@@ -30,7 +30,7 @@ struct BlockShare {
     whole_items = max(0, items - plan.spread_items);
   }
 };
-static_assert(sizeof(BlockShare) <= SharedLayout::kGroups - SharedLayout::kBlockShare);
+static_assert(sizeof(BlockShare) <= SmemLayout::kGroups - SmemLayout::kBlockShare);
 
 class GateUpSchedule {
  public:
@@ -126,9 +126,9 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, 1)
   table.clear();
   wait_for_earlier_kernels();
   release_next_kernel();
-  BlockShare& share = *reinterpret_cast<BlockShare*>(shared + SharedLayout::kBlockShare);
-  HeadPrefetcher head(step, step.experts.gate, plan.head);
-  table.build(head, [&](int groups) { share = BlockShare(plan, groups); });
+  BlockShare& share = *reinterpret_cast<BlockShare*>(shared + SmemLayout::kBlockShare);
+  L2Prefetcher l2_prefetch(step, step.experts.gate, plan.l2_prefetch);
+  table.build(l2_prefetch, [&](int groups) { share = BlockShare(plan, groups); });
 
   const GateUpSchedule schedule(step, plan, table, share, shared);
   Pipeline<Codec, GateUpSchedule> pipeline(schedule, plan.stream, table, shared);
@@ -149,6 +149,13 @@ void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPla
     launcher.launch(tile_gate_up<Codec>, {dim3(plan.stream.blocks), plan.stream.warps, plan.stream.shared.bytes}, step,
                     plan);
   });
+}
+
+void launch(Launcher& launcher, ExpertsStep step, const TilePlan& plan, Workspace& workspace) {
+  step.neurons = take_neurons(step, workspace);
+  if (!step.experts.activation.gated()) step.experts.gate = step.experts.up;
+  std::visit([&](const auto& kernel) { launch_gate_up(launcher, step, kernel); }, plan.gate_up);
+  std::visit([&](const auto& kernel) { launch_down(launcher, step, kernel); }, plan.down);
 }
 
 }  // namespace wd::cuda

@@ -42,7 +42,7 @@ class Pipeline {
         source_(schedule.low(), schedule.high()),
         exceptions_(schedule.low(), schedule.high()),
         rings_(__cvta_generic_to_shared(shared) + plan.shared.rings),
-        buffer_(schedule.warp * kRingStages * kStageBytes),
+        buffer_(schedule.warp * kWarpStages * kStageBytes),
         reading_place_(kept(reading_place<Codec>())) {}
 
   // Asks for weights and scales only, so the down kernel can call it before its inputs exist.
@@ -76,7 +76,7 @@ class Pipeline {
 
   __device__ uint32_t other_buffer() const {
     constexpr bool kPowerOfTwo = (kStageBytes & (kStageBytes - 1)) == 0;
-    return kPowerOfTwo ? buffer_ ^ kStageBytes : (2 * kRingStages * schedule_.warp + 1) * kStageBytes - buffer_;
+    return kPowerOfTwo ? buffer_ ^ kStageBytes : (2 * kWarpStages * schedule_.warp + 1) * kStageBytes - buffer_;
   }
 
   // FP8 is widened once for 16 pairs. Other formats would gain little, and run out of registers.
@@ -103,7 +103,7 @@ class Pipeline {
 
   __device__ __forceinline__ void step() {
     if (current_.fresh()) exceptions_.receive();
-    wait_for_copies<kRingStages - 1>();
+    wait_for_copies<kWarpStages - 1>();
     __syncwarp();
     const StageScales<Codec> scales(stored_, scale_dtype_of<Codec>(schedule_.low()));
 #pragma unroll 1

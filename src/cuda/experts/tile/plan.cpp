@@ -11,11 +11,11 @@ namespace {
 constexpr int kSpreadSlots = 768;
 constexpr int kFewTokensSpreadSlots = 1536;  // where a block has fewer items than warps, and spreads them all
 constexpr int kBusyWarps = 6;                // of a block, that keep memory at work
-constexpr int kHeadKibibytes = 20;
+constexpr int kPrefetchSliceKibibytes = 20;
 constexpr int kDirectPrefetchBytes = 32 << 10;  // for each block
 constexpr int kEarlyDownWarps = 12;
 constexpr int kDownSlots = 768;
-constexpr int kCrowdedDownSlots = 1024;
+constexpr int kManyPairsDownSlots = 1024;
 constexpr int kSegmentsPerToken = 8;
 constexpr int kSmallGroupPairs = 4;  // shrinks the table, where a small card has no room for it
 constexpr int kPrefetchMebibytes = 8;
@@ -30,9 +30,9 @@ struct Planner {
   const Tuning& tuning;
   const Experts& experts = step.experts;
   const FormatInfo& format = format_info(experts.format);
-  int ring_bytes = kRingStages * stage_bytes(format.bits);
+  int ring_bytes = kWarpStages * stage_bytes(format.bits);
 
-  bool crowded = step.tokens > 1 && is_crowded(step);
+  bool many_pairs = step.tokens > 1 && has_many_pairs(step);
   int group_pairs = choose_group_pairs();
   int most_groups = wd::most_groups(step, group_pairs);
 
@@ -43,12 +43,12 @@ struct Planner {
   // Larger groups read a popular expert less often, but take more slots, and make work that is harder to share out.
   [[nodiscard]] int choose_group_pairs() const {
     const bool widening_dominates = format.bits == 4 && step.tokens >= 32 && experts.count <= 256;
-    const int wanted = crowded || widening_dominates ? 16 : std::min(step.tokens, 8);
+    const int wanted = many_pairs || widening_dominates ? 16 : std::min(step.tokens, 8);
     return static_cast<int>(std::bit_ceil<uint32_t>(tuning.group_pairs.value_or(wanted)));
   }
 
-  [[nodiscard]] SharedLayout lay_out(int warps, int slots) const {
-    return lay_out_shared(step, group_pairs, warps * ring_bytes, slots * kSlotBytes);
+  [[nodiscard]] SmemLayout lay_out(int warps, int slots) const {
+    return lay_out_smem(step, group_pairs, warps * ring_bytes, slots * kSlotBytes);
   }
 
   [[nodiscard]] StageGrid grid_of(const Matrix& low, const Matrix& high) const {
@@ -110,7 +110,8 @@ struct Planner {
     if (lopsided && !tuning.up_spread) plan.spread_items = 0;
     stream.shared = lay_out(stream.warps, stream.warps * group_pairs + plan.spread_items * item_slots);
     add_prefetch(plan);
-    plan.head = plan_head(step, gated ? experts.gate : experts.up, stream.blocks, tuning.head.value_or(kHeadKibibytes));
+    plan.l2_prefetch = plan_l2_prefetch(step, gated ? experts.gate : experts.up, stream.blocks,
+                                        tuning.head.value_or(kPrefetchSliceKibibytes));
     return plan;
   }
 
@@ -131,7 +132,7 @@ struct Planner {
     const bool starts_early = follows_direct && step.tokens <= 4 && is_fp8_with_wide_blocks(format.bits, format.span);
     const int most_warps = starts_early ? kEarlyDownWarps : kMaxTileWarps;
     const int slots = std::min(fewest_slots + fit_warps(stream, fewest_slots, 0, most_warps),
-                               tuning.down_slots.value_or(crowded ? kCrowdedDownSlots : kDownSlots));
+                               tuning.down_slots.value_or(many_pairs ? kManyPairsDownSlots : kDownSlots));
     // With few experts there is too little to share out, so each stage becomes a part.
     const bool spread = step.pairs() * stream.stages <= slots && most_groups * segments < 4 * stream.warps;
     plan.part_stages = spread ? 1 : segment_stages;

@@ -8,7 +8,7 @@
 #include <variant>
 
 #include "base/fast_divisor.h"
-#include "cuda/experts/shared_layout.h"
+#include "cuda/experts/smem_layout.h"
 #include "cuda/experts/tuning.h"
 #include "ops/moe/views.h"
 
@@ -19,7 +19,7 @@ constexpr int kMaxDirectWarps = 24;
 constexpr int kDirectStages = 2;
 constexpr int kDirectPairs = 4;    // that share a direct gate/up block
 constexpr int kDirectWindow = 64;  // the runs of pairs among which they are sought
-constexpr int kRingStages = 2;
+constexpr int kWarpStages = 2;
 constexpr int kSlotBytes = kTileRows * 4;  // one pair's partial sums for a tile
 
 WD_HOST_DEVICE constexpr bool is_fp8_with_wide_blocks(int bits, int span) { return bits == 8 && span >= 128; }
@@ -49,7 +49,7 @@ struct StreamPlan : StageGrid {
   int blocks;
   int warps;
   int group_log2;  // a group is one expert with up to this many of its pairs
-  SharedLayout shared;
+  SmemLayout shared;
 };
 
 // An item is one tile of one group. Each block has a run of items, and a warp takes a whole item at a time. The last
@@ -64,7 +64,7 @@ struct GateUpPlan {
   FastDivisor blocks;
   int prefetch_bytes;  // of the down weights, asked for by each warp as it runs out of work
   FastDivisor prefetches_per_expert;
-  Head head;
+  L2Prefetch l2_prefetch;
 };
 
 // A block owns a run of tiles of y. Its warps share out the parts, each a run of one group's stages, with a slot for
@@ -101,6 +101,9 @@ struct DirectPlan {
 struct TilePlan {
   std::variant<GateUpPlan, DirectPlan> gate_up;
   std::variant<DownPlan, DirectPlan> down;
+
+  [[nodiscard]] bool direct_gate_up() const { return std::holds_alternative<DirectPlan>(gate_up); }
+  [[nodiscard]] bool direct_down() const { return std::holds_alternative<DirectPlan>(down); }
 };
 
 // Empty when the card has too little shared memory for the step.

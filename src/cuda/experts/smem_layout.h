@@ -1,6 +1,7 @@
-// What the tensor-core kernels' planners have in common: the card, and the start of a block's shared memory.
+// What the tile and ring planners have in common: a step's sizes, and the start of a block's shared memory.
 #pragma once
 
+#include "cuda/gpu_facts.h"
 #include "ops/moe/views.h"
 
 namespace wd {
@@ -8,17 +9,10 @@ namespace wd {
 constexpr int kTileRows = 16;
 constexpr int kMaxGroupPairs = 32;
 constexpr int kStageAlignment = 1024;
-constexpr int kMostGridRows = 65535;
-
-struct GpuFacts {
-  int multiprocessors;
-  int shared_bytes_per_block;
-  int memory_gigabytes_per_second;  // the peak, from the clock and the bus
-};
 
 // Byte offsets in a block's shared memory. The expert table comes first. The rings and slots follow, and lend their
 // room to the scratch that building the table needs.
-struct SharedLayout {
+struct SmemLayout {
   static constexpr int kGroupCount = 0;
   static constexpr int kGroupDivisor = 4;
   static constexpr int kWorkCounter = 8;
@@ -33,26 +27,26 @@ struct SharedLayout {
 
 // The weights that each block asks L2 for before it has its table. The last pairs' experts are sure to be read: each
 // block takes a run of one, and the runs are spread over the matrix.
-struct Head {
+struct L2Prefetch {
   static constexpr int kSlices = 4;
   int slice_bytes;
   int pairs_log2;
   int spacing;
 };
 
-Head plan_head(const ExpertsStep& step, const Matrix& matrix, int blocks, int slice_kibibytes);
+L2Prefetch plan_l2_prefetch(const ExpertsStep& step, const Matrix& matrix, int blocks, int slice_kibibytes);
 
 // A group is one expert with up to `group_pairs` of its pairs.
 int most_groups(const ExpertsStep& step, int group_pairs);
 
-// Unless a step is crowded, most groups fit one multiplication, and wait for memory.
-bool is_crowded(const ExpertsStep& step);
+// Whether there are over four for each expert. Otherwise most groups fit one multiplication, and wait for memory.
+bool has_many_pairs(const ExpertsStep& step);
 
 // The weights of one expert, and of as many as a step can choose.
 int64_t expert_bytes(const Experts& experts);
 int64_t most_step_bytes(const ExpertsStep& step);
 
-SharedLayout lay_out_shared(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes);
+SmemLayout lay_out_smem(const ExpertsStep& step, int group_pairs, int ring_bytes, int slot_bytes);
 
 // The shared memory for a block to ask for. Blocks start wherever there is room first, so where each can have a
 // multiprocessor to itself, it asks for over half.

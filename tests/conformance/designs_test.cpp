@@ -1,5 +1,9 @@
-// Layers that the ring kernel can read: widths in whole steps of 32 columns. On other cards these run the tile kernels.
+// Random layers for the ring and grouped designs, which have the most ways through their code. On a card without the
+// ring, its tests run the tile kernels.
+#include <gmock/gmock.h>
+
 #include <array>
+#include <numeric>
 
 #include "cuda/experts/tuning.h"
 #include "support/fixture.h"
@@ -8,13 +12,14 @@
 namespace wd::test {
 namespace {
 
-std::vector<Variant> ring_variant() {
+std::vector<Variant> only(std::string_view name) {
   std::vector<Variant> list = variants_on(WD_DEVICE_CUDA);
-  std::erase_if(list, [](const Variant& variant) { return std::string_view(variant.name) != "gpu_ring"; });
+  std::erase_if(list, [&](const Variant& variant) { return variant.name != name; });
   return list;
 }
 
-WD_SUITE(Ring, each_format(ring_variant()));
+WD_SUITE(Ring, each_format(only("gpu_ring")));
+WD_SUITE(Grouped, each_format(only("gpu_grouped")));
 
 template <class T, size_t Count>
 T one_of(Random& random, const std::array<T, Count>& choices) {
@@ -68,6 +73,15 @@ TEST_P(Ring, NeitherTheBatchNorALaunchParameterChangesABit) {
   }
 }
 
+TEST_P(Ring, OnlyTheCardKeepsItFromTheseLayers) {
+  Random random(format() + 1);
+  for (int round = 0; round < 8; ++round) {
+    const Runner runner(variant(), Layer(random_spec(format(), random)));
+    const char* unmet = Call(runner, random_tokens(runner.layer, {})).plan().unmet;
+    EXPECT_THAT(unmet == nullptr ? "" : unmet, testing::Not(testing::HasSubstr("multiples of 32")));
+  }
+}
+
 // In 4 bits both reorder x, which has been converted into the workspace.
 TEST_P(Ring, ASharedExpertAndTheRoutedOnesReadTheSameConvertedInput) {
   Layer layer(ExpertsSpec{.format = format(), .experts = 5});
@@ -90,6 +104,36 @@ TEST_P(Ring, ClaimsChangeNoBit) {
     Runner(tuned, layer).run(got);
     expect_pass(compare_bits(got, want), tuning);
   }
+}
+
+// Expert e has kPairs[e] of the pairs: none, each width of the main loop with or without a tail, and several groups.
+TEST_P(Grouped, EveryWidthOfGroupGivesAPairTheSameBits) {
+  constexpr std::array kPairs{0, 1, 16, 17, 41, 64, 65, 128, 129, 190, 0, 201, 256, 257, 531};
+  Random random(format() + 1);
+  for (int round = 0; round < 3; ++round) {
+    ExpertsSpec spec = random_spec(format(), random);
+    spec.experts = kPairs.size();
+    spec.hidden = std::min(spec.hidden, 608) + 8 * round;
+    spec.intermediate = std::min(spec.intermediate, 608) + 8 * (2 - round);
+    const Runner runner(variant(), Layer(spec));
+    const Tokens all = random_tokens(
+        runner.layer, {.count = std::reduce(kPairs.begin(), kPairs.end()), .top_k = 1, .y_dtype = WD_F32});
+    std::vector<int> sample;
+    for (int expert = 0, token = 0; expert < spec.experts; ++expert) {
+      for (int i = 0; i < kPairs.at(expert); ++i) all.set_ids(token++, {expert});
+      if (kPairs.at(expert) != 0) sample.push_back(token - 1 - random.below(kPairs.at(expert)));
+    }
+    check(runner, all);
+    const Tokens some = pick(all, sample);
+    runner.run(some);
+    expect_pass(compare_bits(some, all, sample), describe(runner.layer, some));
+  }
+}
+
+// Blocks claim many tasks of several tiles.
+TEST_P(Grouped, ATokensBitsAreTheSameAloneAndAmong8192) {
+  check_invariance(whole_block({.format = format(), .experts = 160, .hidden = 640, .intermediate = 32}, format()),
+                   {.count = 8192, .top_k = 3, .y_dtype = WD_F32}, {700, 1, 9});
 }
 
 }  // namespace
