@@ -1,6 +1,7 @@
 // warpdecode run: one layer's MoE block on the tensors of a file.
 #include <warpdecode/warpdecode.h>
 
+#include <array>
 #include <csignal>
 #include <filesystem>
 #include <memory>
@@ -9,11 +10,13 @@
 
 #include "base/error.h"
 #include "bench/report.h"
+#include "checkpoint/hub_cache.h"
 #include "checkpoint/load.h"
 #include "command/command.h"
 #include "cuda/runtime/device.h"
 #include "device_choice.h"
 #include "messages.h"
+#include "progress.h"
 #include "run_input.h"
 
 namespace wd::cli {
@@ -68,14 +71,17 @@ wd_context context_for(const Options& options) {
   return context;
 }
 
-void check_output(const Options& options, const checkpoint::Checkpoint& tensors) {
+void check_output(const Options& options, const std::filesystem::path& given, const checkpoint::Checkpoint& tensors) {
   const auto is = [&](const std::filesystem::path& path) {
     std::error_code error;
     return std::filesystem::equivalent(options.output, path, error);
   };
   require(!is(options.input), "--output {} is the input file", options.output);
-  const bool is_config =
-      options.output.ends_with(".json") && is(tensors.folder() / std::filesystem::path(options.output).filename());
+  bool is_config = given != tensors.folder() && is(given);
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(tensors.folder(), error)) {
+    is_config = is_config || (entry.path().extension() == ".json" && is(entry.path()));
+  }
   require(!tensors.uses_file(options.output) && !is_config, "--output {} is one of the checkpoint's files",
           options.output);
   checkpoint::check_writable(options.output);
@@ -103,30 +109,59 @@ void forward(wd_context context, const wd_block& block, Staging& staging, const 
   staging.fetch(batch.routing_weights, routing.weights);
 }
 
+// While one lives, a signal to stop waits, so that it leaves no draft of the output behind.
+class DeferredSignals {
+ public:
+  DeferredSignals() {
+    for (size_t index = 0; index < kSignals.size(); ++index) {
+      previous_[index] = std::signal(kSignals[index], [](int number) { received = number; });
+    }
+  }
+  DeferredSignals(const DeferredSignals&) = delete;
+  DeferredSignals& operator=(const DeferredSignals&) = delete;
+  ~DeferredSignals() {
+    for (size_t index = 0; index < kSignals.size(); ++index) std::signal(kSignals[index], previous_[index]);
+    if (received != 0) std::raise(received);
+  }
+
+ private:
+  static constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+  static inline volatile std::sig_atomic_t received = 0;
+  std::array<void (*)(int), kSignals.size()> previous_{};
+};
+
+std::vector<Array> load(const checkpoint::LayerPlan& plan) {
+  Progress progress(fmt::format("loading layer {}", plan.layer.index));
+  return checkpoint::load_arrays(plan, [&](int64_t done, int64_t total) { progress.show(done, total); });
+}
+
 void write_output(const std::string& path, const Array& output, const Routing& routing) {
   std::vector<checkpoint::OutputTensor> tensors;
   for (const Array* array : {&output, &routing.ids, &routing.weights}) {
     tensors.push_back({array->name(), array->dtype(), array->shape(), array->data()});
   }
   std::signal(SIGXFSZ, SIG_IGN);  // past a file-size limit, fail and remove the draft instead of dying
+  const DeferredSignals deferred;
   checkpoint::write_safetensors(path, tensors);
 }
 
 int run(const Options& options) {
   const wd_context context = context_for(options);
-  const checkpoint::Model model = checkpoint::read_model(options.checkpoint);
+  const std::filesystem::path path = checkpoint::locate(options.checkpoint);
+  const checkpoint::Model model = checkpoint::read_model(path);
   RunInput input = read_input(options.input, model, model.moe_layer(options.layer));
-  checkpoint::Checkpoint tensors(checkpoint::folder_of(options.checkpoint));
-  check_output(options, tensors);
+  checkpoint::Checkpoint tensors(checkpoint::folder_of(path));
+  check_output(options, path, tensors);
   checkpoint::LayerPlan plan = checkpoint::plan_layer(model, tensors, options.layer);
-  const std::vector<Array> weights = checkpoint::load_arrays(plan);
+  note_stray_ids(input, plan.layer.experts.count);
+  const std::vector<Array> weights = load(plan);
 
   plan.layer.has_router = !input.routing;
   Staging staging(static_cast<wd_device>(context.device));
   const checkpoint::BoundBlock bound(model, plan.layer, weights,
                                      [&](const Array& array) { return staging.send(array); });
   const Array output("output", Dtype::kBF16, input.hidden_states.shape());
-  const Routing routing = input.routing ? std::move(*input.routing) : Routing(output.shape()[0], model.top_k);
+  const Routing routing = input.routing ? std::move(*input.routing) : Routing(output.shape()[0], plan.layer.top_k);
   forward(context, bound.block(), staging, input.hidden_states, routing, output);
   write_output(options.output, output, routing);
 
@@ -138,7 +173,8 @@ int run(const Options& options) {
 
 Action declare(Arguments& arguments) {
   const auto options = std::make_shared<Options>();
-  arguments.add("CHECKPOINT_DIR", options->checkpoint, "A Hugging Face checkpoint: config.json and safetensors files");
+  arguments.add("CHECKPOINT_DIR", options->checkpoint,
+                "A Hugging Face checkpoint: its folder, or its name if it is in the local cache");
   arguments.add_required("--layer", options->layer, "The decoder layer, from 0");
   arguments.add_required("--input", options->input,
                          "A safetensors file with hidden_states [T,H]; topk_ids and topk_weights replace the router");

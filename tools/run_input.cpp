@@ -46,12 +46,6 @@ Routing read_routing(const checkpoint::SafetensorsFile& file, int64_t tokens) {
   return routing;
 }
 
-// -1 is how engines mark padding. Any other id out of range is more likely a mistake.
-int64_t count_strays(const Array& ids, int experts) {
-  const std::span values(reinterpret_cast<const int64_t*>(ids.data()), ids.bytes() / sizeof(int64_t));
-  return std::ranges::count_if(values, [&](int64_t id) { return id < -1 || id >= experts; });
-}
-
 }  // namespace
 
 RunInput read_input(const std::filesystem::path& path, const checkpoint::Model& model,
@@ -72,12 +66,19 @@ RunInput read_input(const std::filesystem::path& path, const checkpoint::Model& 
     fail(ErrorKind::kBadFile, "{}: topk_ids and topk_weights are needed: layer {} of {} is not routed by hidden_states",
          file.name(), layer.index, model.family_name);
   }
-  const Routing& routing = input.routing.emplace(read_routing(file, states.shape[0]));
-  if (const int64_t strays = count_strays(routing.ids, model.experts.num_experts); strays > 0) {
-    input.notices.push_back(
-        fmt::format("{} of topk_ids are outside 0 to {}, and were skipped", strays, model.experts.num_experts - 1));
-  }
+  input.routing.emplace(read_routing(file, states.shape[0]));
   return input;
+}
+
+// -1 is how engines mark padding. Any other id out of range is more likely a mistake.
+void note_stray_ids(RunInput& input, int experts) {
+  if (!input.routing) return;
+  const Array& ids = input.routing->ids;
+  const std::span values(reinterpret_cast<const int64_t*>(ids.data()), ids.bytes() / sizeof(int64_t));
+  const int64_t strays = std::ranges::count_if(values, [&](int64_t id) { return id < -1 || id >= experts; });
+  if (strays > 0) {
+    input.notices.push_back(fmt::format("{} of topk_ids are outside 0 to {}, and were skipped", strays, experts - 1));
+  }
 }
 
 }  // namespace wd::cli

@@ -30,4 +30,6 @@ struct RunInput {
 RunInput read_input(const std::filesystem::path& path, const checkpoint::Model& model,
                     const checkpoint::MoeLayer& layer);
 
+void note_stray_ids(RunInput& input, int experts);
+
 }  // namespace wd::cli

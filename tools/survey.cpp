@@ -7,6 +7,7 @@
 
 #include "checkpoint/plan.h"
 #include "messages.h"
+#include "progress.h"
 
 namespace wd::cli {
 namespace {
@@ -32,29 +33,28 @@ int64_t matrix_bytes(int rows, int columns, const checkpoint::Quantization& quan
   return layout.weight_bytes + layout.scale_bytes + layout.zero_point_bytes + layout.global_scale_bytes;
 }
 
-int64_t expert_bytes(const wd_experts& sizes, const checkpoint::Quantization& quantization, bool biased) {
-  const int64_t inward = sizes.activation == WD_RELU2 ? 1 : 2;
-  return inward * matrix_bytes(sizes.intermediate, sizes.hidden, quantization) +
-         matrix_bytes(sizes.hidden, sizes.intermediate, quantization) +
-         (biased ? (inward * sizes.intermediate + sizes.hidden) * kBf16Bytes : 0);
+int64_t expert_bytes(const wd_experts& rules, const checkpoint::ExpertSet& set, bool biased) {
+  const int64_t inward = rules.activation == WD_RELU2 ? 1 : 2;
+  return inward * matrix_bytes(set.width, rules.hidden, set.quantization) +
+         matrix_bytes(rules.hidden, set.width, set.quantization) +
+         (biased ? (inward * set.width + rules.hidden) * kBf16Bytes : 0);
 }
 
 TokenBytes bytes_by_config(const Model& model, const MoeLayer& layer) {
   TokenBytes bytes;
-  bytes.experts = model.top_k * expert_bytes(model.experts, layer.experts, model.has_expert_bias);
-  if (model.shared.num_experts != 0) bytes.shared = expert_bytes(model.shared, layer.shared, false);
-  if (model.has_shared_gate) bytes.shared += model.shared.hidden * kBf16Bytes;
+  bytes.experts = layer.top_k * expert_bytes(model.experts, layer.experts, model.has_expert_bias);
+  if (layer.shared.count != 0) bytes.shared = expert_bytes(model.shared, layer.shared, false);
+  if (model.has_shared_gate || model.averages_shared) bytes.shared += model.shared.hidden * kBf16Bytes;
   const int biases = (model.has_logit_bias ? 1 : 0) + (model.has_selection_bias ? 1 : 0);
-  if (layer.has_router)
-    bytes.router = model.router.num_experts * (model.router.hidden * kBf16Bytes + biases * kFloatBytes);
+  if (layer.has_router) bytes.router = layer.experts.count * (model.router.hidden * kBf16Bytes + biases * kFloatBytes);
   return bytes;
 }
 
-TokenBytes bytes_by_tensors(const Model& model, const checkpoint::Plan& plan) {
+TokenBytes bytes_by_tensors(const checkpoint::LayerPlan& plan) {
   TokenBytes bytes;
   for (const checkpoint::ArrayPlan& array : plan.arrays) {
-    const int64_t size = checkpoint::count_of(array.shape) * checkpoint::bytes_of(array.dtype);
-    if (array.name.starts_with("experts")) bytes.experts += size / model.experts.num_experts * model.top_k;
+    const int64_t size = array.bytes();
+    if (array.name.starts_with("experts")) bytes.experts += size / plan.layer.experts.count * plan.layer.top_k;
     if (array.name.starts_with("shared")) bytes.shared += size;
     if (array.name.starts_with("router")) bytes.router += size;
   }
@@ -64,10 +64,11 @@ TokenBytes bytes_by_tensors(const Model& model, const checkpoint::Plan& plan) {
 LayerGroup& group_for(std::vector<LayerGroup>& groups, const Model& model, const MoeLayer& layer) {
   const auto found = std::ranges::find_if(groups, [&](const LayerGroup& group) {
     const MoeLayer& first = group.layers.front();
-    return first.experts == layer.experts && first.shared == layer.shared && first.has_router == layer.has_router;
+    return first.experts == layer.experts && first.shared == layer.shared && first.top_k == layer.top_k &&
+           first.has_router == layer.has_router;
   });
   LayerGroup& group =
-      found != groups.end() ? *found : groups.emplace_back(LayerGroup{{}, bytes_by_config(model, layer)});
+      found != groups.end() ? *found : groups.emplace_back(LayerGroup{{}, bytes_by_config(model, layer), {}});
   group.layers.push_back(layer);
   return group;
 }
@@ -80,16 +81,20 @@ Survey survey(const std::filesystem::path& path) {
   const Model& model = found.model;
   std::optional<checkpoint::Checkpoint> tensors;
   if (checkpoint::folder_of(path) == path) tensors.emplace(path);
+  Progress progress("checking the layers");
   for (const MoeLayer& layer : model.moe_layers) {
+    progress.show(layer.index, model.layers);
     if (!tensors || !checkpoint::has_layer(model, *tensors, layer.index)) {
-      group_for(found.groups, model, layer);
+      if (layer.experts.doubt.empty() && layer.shared.doubt.empty()) group_for(found.groups, model, layer);
       continue;
     }
     const checkpoint::LayerPlan plan = checkpoint::plan_layer(model, *tensors, layer.index);
-    group_for(found.groups, model, plan.layer).bytes = bytes_by_tensors(model, plan);
+    LayerGroup& group = group_for(found.groups, model, plan.layer);
+    group.bytes = bytes_by_tensors(plan);
+    if (group.notices.empty()) group.notices = plan.notices;
     found.checked.push_back(layer);
-    if (found.notices.empty()) found.notices = plan.notices;
   }
+  if (found.groups.empty()) model.moe_layers.front().require_formats();
   return found;
 }
 

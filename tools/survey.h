@@ -19,20 +19,21 @@ struct TokenBytes {
   [[nodiscard]] int64_t total() const { return experts + shared + router; }
 };
 
-// MoE layers with the same formats, and with or without a router alike.
+// MoE layers with the same sizes and formats, and with or without a router alike.
 struct LayerGroup {
   std::vector<checkpoint::MoeLayer> layers;
   TokenBytes bytes;
+  std::vector<std::string> notices;  // of the first that has any
 };
 
 struct Survey {
   checkpoint::Model model;
   std::vector<LayerGroup> groups;
   std::vector<checkpoint::MoeLayer> checked;  // the layers whose tensors are there; the rest follow the config
-  std::vector<std::string> notices;
 };
 
-// Reads config files and tensors' headers. Throws where `run` would refuse a layer that is there.
+// Reads no weights. Throws where `run` would refuse a layer that is there. An absent layer whose format the config does
+// not give is in no group.
 Survey survey(const std::filesystem::path& path);
 
 }  // namespace wd::cli

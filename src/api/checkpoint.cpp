@@ -1,5 +1,4 @@
 #include <warpdecode/checkpoint.h>
-#include <warpdecode/quantize.h>
 
 #include <algorithm>
 #include <cstring>
@@ -8,12 +7,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "api/status.h"
 #include "base/error.h"
 #include "checkpoint/family.h"
+#include "checkpoint/hub_cache.h"
 #include "checkpoint/load.h"
 #include "ops/arguments.h"
 
@@ -29,6 +30,7 @@ struct wd_model {
       : model(std::move(described)), folder(std::move(tensors_folder)), block_name(model.family->blocks.front()) {
     for (const ckpt::MoeLayer& layer : model.moe_layers) {
       moe_layers.push_back(layer.index);
+      top_ks.push_back(layer.top_k);
       blocks.try_emplace(layer.index, model, layer);
     }
   }
@@ -46,6 +48,7 @@ struct wd_model {
   std::filesystem::path folder;
   std::string block_name;
   std::vector<int32_t> moe_layers;
+  std::vector<int32_t> top_ks;
   std::map<int, ckpt::BoundBlock> blocks;
 
   mutable std::mutex mutex;
@@ -56,6 +59,7 @@ struct wd_model {
 struct wd_layer {
   std::vector<ckpt::Array> arrays;
   std::optional<ckpt::BoundBlock> block;
+  std::string notices;
 };
 
 namespace wd {
@@ -76,33 +80,12 @@ wd_status make_handle(Handle** result, const char* name, const Maker& make) {
   });
 }
 
-ckpt::Array dequantized(const ckpt::MatrixPlan& plan) {
-  const std::vector<ckpt::Array> arrays = ckpt::load_arrays(plan);
-  const wd_projection source = ckpt::bind_projection(arrays, "matrix", ckpt::host_address);
-  ckpt::Array weights("weights", ckpt::Dtype::kBF16, {plan.rows, plan.columns});
-  wd_context context{};
-  context.size = sizeof context;
-  const wd_matrices matrices{.size = sizeof matrices,
-                             .num_experts = 1,
-                             .rows = static_cast<int32_t>(plan.rows),
-                             .columns = static_cast<int32_t>(plan.columns),
-                             .format = plan.quantization.format,
-                             .group_size = plan.quantization.group_size,
-                             .is_down = 0};
-  const wd_dense target{.size = sizeof target, .data = weights.data(), .expert_stride = 0, .row_stride = 0};
-  if (wd_dequantize(&context, &matrices, &source, 0, 1, &target) != WD_OK) {
-    fail(ErrorKind::kUnsupported, "{}: {}", plan.arrays.front().pieces.front().view.tensor->description(),
-         wd_last_error());
-  }
-  return weights;
-}
-
 }  // namespace
 }  // namespace wd
 
 wd_status wd_model_open(const char* path, wd_model** model) {
   return wd::make_handle(model, "model", [&] {
-    const std::filesystem::path given = &wd::non_null(path, "path");
+    const std::filesystem::path given = ckpt::locate(&wd::non_null(path, "path"));
     ckpt::Model described = ckpt::read_model(given);
     return std::make_unique<wd_model>(std::move(described), std::filesystem::absolute(ckpt::folder_of(given)));
   });
@@ -111,6 +94,19 @@ wd_status wd_model_open(const char* path, wd_model** model) {
 wd_status wd_model_from_config(const char* json, wd_model** model) {
   return wd::make_handle(model, "model", [&] {
     return std::make_unique<wd_model>(ckpt::parse_model(&wd::non_null(json, "json")), std::filesystem::path());
+  });
+}
+
+wd_status wd_model_from_files(const char* json, const char* const* files, size_t count, wd_model** model) {
+  return wd::make_handle(model, "model", [&] {
+    wd::require(files != nullptr && count > 0, "files is null or empty");
+    std::vector<std::filesystem::path> paths;
+    for (const char* file : std::span(files, count)) {
+      paths.push_back(std::filesystem::absolute(&wd::non_null(file, "a file's name")));
+    }
+    auto opened = std::make_unique<wd_model>(ckpt::parse_model(&wd::non_null(json, "json")), paths[0].parent_path());
+    opened->checkpoint = std::make_unique<ckpt::Checkpoint>(std::span<const std::filesystem::path>(paths));
+    return opened;
   });
 }
 
@@ -130,15 +126,17 @@ wd_status wd_model_describe(const wd_model* model, wd_model_info* info) {
                                .has_selection_bias = described.has_selection_bias ? 1 : 0,
                                .has_expert_bias = described.has_expert_bias ? 1 : 0,
                                .has_shared_gate = described.has_shared_gate ? 1 : 0,
-                               .reserved = 0};
+                               .averages_shared = described.averages_shared ? 1 : 0,
+                               .top_ks = model->top_ks.data()};
     wd::write_sized(info, filled, "info");
   });
 }
 
 wd_status wd_model_block(const wd_model* model, int32_t layer, const wd_block** block) {
   return wd::guarded([&] {
-    const int index = wd::non_null(model, "model").model.moe_layer(layer).index;
-    wd::non_null(block, "block") = &model->blocks.at(index).block();
+    const ckpt::MoeLayer& configured = wd::non_null(model, "model").model.moe_layer(layer);
+    configured.require_formats();
+    wd::non_null(block, "block") = &model->blocks.at(configured.index).block();
   });
 }
 
@@ -156,6 +154,16 @@ wd_status wd_model_tensor_names(const wd_model* model, int32_t layer, const char
   });
 }
 
+wd_status wd_model_experts_bytes(const wd_model* model, int32_t layer, size_t* bytes) {
+  return wd::guarded([&] {
+    const ckpt::LayerPlan plan = wd::non_null(model, "model").plan([&](ckpt::Checkpoint& checkpoint) {
+      return ckpt::plan_layer(model->model, checkpoint, layer);
+    });
+    wd::non_null(bytes, "bytes") = 0;
+    for (const ckpt::ArrayPlan& array : plan.arrays) *bytes += array.name.starts_with("experts") ? array.bytes() : 0;
+  });
+}
+
 wd_status wd_layer_load(const wd_model* model, int32_t layer, wd_layer** loaded) {
   return wd::make_handle(loaded, "loaded", [&] {
     const ckpt::LayerPlan plan = wd::non_null(model, "model").plan([&](ckpt::Checkpoint& checkpoint) {
@@ -164,17 +172,18 @@ wd_status wd_layer_load(const wd_model* model, int32_t layer, wd_layer** loaded)
     auto result = std::make_unique<wd_layer>();
     result->arrays = ckpt::load_arrays(plan);
     result->block.emplace(model->model, plan.layer, result->arrays);
+    for (const std::string& notice : plan.notices) result->notices += notice + '\n';
     return result;
   });
 }
 
 wd_status wd_matrix_load(const wd_model* model, const char* name, wd_layer** loaded) {
   return wd::make_handle(loaded, "loaded", [&] {
-    const ckpt::MatrixPlan plan = wd::non_null(model, "model").plan([&](ckpt::Checkpoint& checkpoint) {
+    const ckpt::Plan plan = wd::non_null(model, "model").plan([&](ckpt::Checkpoint& checkpoint) {
       return ckpt::plan_matrix(model->model, checkpoint, &wd::non_null(name, "name"));
     });
     auto result = std::make_unique<wd_layer>();
-    result->arrays.push_back(wd::dequantized(plan));
+    result->arrays = ckpt::load_arrays(plan);
     return result;
   });
 }
@@ -184,6 +193,8 @@ void wd_layer_free(wd_layer* layer) { delete layer; }
 const wd_block* wd_layer_block(const wd_layer* layer) {
   return layer == nullptr || !layer->block ? nullptr : &layer->block->block();
 }
+
+const char* wd_layer_notices(const wd_layer* layer) { return layer == nullptr ? "" : layer->notices.c_str(); }
 
 size_t wd_layer_buffer_count(const wd_layer* layer) { return layer == nullptr ? 0 : layer->arrays.size(); }
 

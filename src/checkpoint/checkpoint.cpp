@@ -44,6 +44,13 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
   }
 }
 
+Checkpoint::Checkpoint(std::span<const fs::path> files) : folder_(files.front().parent_path()) {
+  for (const fs::path& path : files) {
+    auto& shard = *shards_.emplace(path.string(), std::make_unique<SafetensorsFile>(path)).first;
+    for (const auto& [name, tensor] : shard.second->tensors()) shard_of_[name] = &shard;
+  }
+}
+
 void Checkpoint::add_index(const fs::path& path) {
   const std::string file = path.string();
   parse_index(read_file(path, kMaxHeaderBytes), file, [&](const std::string& name, const std::string& shard) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,10 @@ namespace wd::checkpoint {
 class Checkpoint {
  public:
   explicit Checkpoint(std::filesystem::path folder);
+
+  // These files, by their absolute paths, and no others. A later one's tensor replaces an earlier one's, as in
+  // transformers.
+  explicit Checkpoint(std::span<const std::filesystem::path> files);
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] bool empty() const { return shard_of_.empty(); }

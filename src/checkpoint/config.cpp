@@ -69,6 +69,10 @@ float Config::positive_or(float absent) const {
   return static_cast<float>(value);
 }
 
+float Config::non_negative_or(float absent) const {
+  return present() && node_->is_number() && node_->get<double>() == 0 ? 0 : positive_or(absent);
+}
+
 bool Config::flag_or(bool absent) const {
   if (!present()) return absent;
   if (node_->is_number()) return integer(0, 1) == 1;
@@ -77,6 +81,7 @@ bool Config::flag_or(bool absent) const {
 }
 
 bool Config::is_text() const { return present() && node_->is_string(); }
+bool Config::is_list() const { return present() && node_->is_array(); }
 
 std::string Config::text() const {
   if (!is_text()) reject("it must be a string");
@@ -84,6 +89,19 @@ std::string Config::text() const {
 }
 
 std::string Config::text_or(std::string_view absent) const { return present() ? text() : std::string(absent); }
+
+Config Config::any_of(std::span<const std::string_view> keys) const {
+  for (const std::string_view key : keys) {
+    if (Config value = (*this)[key]; value.present()) return value;
+  }
+  return (*this)[keys.front()];
+}
+
+Config Config::for_layer(int layer) const {
+  if (!is_list()) return *this;
+  if (std::cmp_greater_equal(layer, node_->size())) reject(fmt::format("it has no entry for layer {}", layer));
+  return child(&(*node_)[static_cast<size_t>(layer)], fmt::format("{}[{}]", path_, layer));
+}
 
 std::vector<Config> Config::items() const {
   std::vector<Config> list;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,10 +26,18 @@ class Config {
   [[nodiscard]] int integer(int lowest, int highest) const;
   [[nodiscard]] int integer_or(int absent, int lowest, int highest) const;
   [[nodiscard]] float positive_or(float absent) const;
+  [[nodiscard]] float non_negative_or(float absent) const;
   [[nodiscard]] bool flag_or(bool absent) const;
   [[nodiscard]] bool is_text() const;
+  [[nodiscard]] bool is_list() const;
   [[nodiscard]] std::string text() const;
   [[nodiscard]] std::string text_or(std::string_view absent) const;
+
+  // The first of these keys that is present, or else the first.
+  [[nodiscard]] Config any_of(std::span<const std::string_view> keys) const;
+
+  // A layer's entry, where the value is a list with one for each layer. Otherwise the value itself.
+  [[nodiscard]] Config for_layer(int layer) const;
 
   // Empty where the value is absent.
   [[nodiscard]] std::vector<Config> items() const;

@@ -19,6 +19,33 @@ namespace fs = std::filesystem;
   fail(ErrorKind::kBadFile, "{}: cannot {}: {}", name, action, std::generic_category().message(errno));
 }
 
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) ::close(number_);
+  }
+  [[nodiscard]] int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+constexpr int kReadFlags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
+
+struct stat status_of(const Descriptor& file, const std::string& name) {
+  struct stat status = {};
+  if (file.number() < 0 || ::fstat(file.number(), &status) != 0) fail_with_errno(name, "open");
+  return status;
+}
+
+std::pair<int64_t, int64_t> modified_at(const struct stat& status) {
+  return {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
 // A link is written through, not replaced.
 fs::path resolved(const fs::path& path) {
   std::error_code error;
@@ -36,24 +63,23 @@ void write_all(const Descriptor& file, std::string_view bytes, const std::string
 
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (number_ >= 0) ::close(number_);
-}
-
-// Without O_NONBLOCK, opening a pipe would wait for a writer.
-InputFile::InputFile(const fs::path& path)
-    : name_(path.string()), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  struct stat status = {};
-  if (descriptor_.number() < 0 || ::fstat(descriptor_.number(), &status) != 0) fail_with_errno(name_, "open");
+InputFile::InputFile(const fs::path& path) : name_(path.string()) {
+  const struct stat status = status_of(Descriptor(::open(name_.c_str(), kReadFlags)), name_);
   if (S_ISDIR(status.st_mode)) fail(ErrorKind::kBadFile, "{}: is a folder, not a file", name_);
   if (!S_ISREG(status.st_mode)) fail(ErrorKind::kBadFile, "{}: is not a regular file", name_);
   size_ = status.st_size;
+  modified_ = modified_at(status);
 }
 
 void InputFile::read(int64_t offset, int64_t bytes, void* to) const {
+  const Descriptor file(::open(name_.c_str(), kReadFlags));
+  const struct stat status = status_of(file, name_);
+  if (status.st_size != size_ || modified_at(status) != modified_) {
+    fail(ErrorKind::kBadFile, "{}: has changed since its header was read", name_);
+  }
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count =
-        ::pread(descriptor_.number(), static_cast<char*>(to) + done, static_cast<size_t>(bytes - done), offset + done);
+        ::pread(file.number(), static_cast<char*>(to) + done, static_cast<size_t>(bytes - done), offset + done);
     if (count < 0 && errno != EINTR) fail_with_errno(name_, "read");
     if (count == 0) fail(ErrorKind::kBadFile, "{}: ends at byte {}, too early", name_, offset + done);
     if (count > 0) done += count;

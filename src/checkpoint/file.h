@@ -7,22 +7,12 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace wd::checkpoint {
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor();
-  [[nodiscard]] int number() const { return number_; }
-
- private:
-  int number_;
-};
-
 // Read, not mapped: the page cache then stays out of the process's memory, and a file that shrinks gives an error.
+// It is open only during a read, since a layer may lie in more shards than a process has descriptors.
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
@@ -32,8 +22,8 @@ class InputFile {
 
  private:
   std::string name_;
-  Descriptor descriptor_;
   int64_t size_ = 0;
+  std::pair<int64_t, int64_t> modified_;  // seconds and nanoseconds
 };
 
 std::string read_file(const std::filesystem::path& path, int64_t largest_bytes);

@@ -22,6 +22,11 @@ Kinds moe_where(const Config& config, const Predicate& is_moe, LayerKind otherwi
   return kinds;
 }
 
+Kinds all_of_kind(const Config& config, LayerKind kind) {
+  Kinds kinds(static_cast<size_t>(layer_count(config)), kind);
+  return kinds;
+}
+
 Kinds with_listed(Kinds kinds, const Config& list, LayerKind kind) {
   for (const Config& item : list.items()) {
     const auto layer = static_cast<size_t>(item.integer(0, kMaxLayers));
@@ -63,10 +68,32 @@ Kinds from_block_types(const Config& config) {
   return kinds;
 }
 
+// Step's moe_layers_enum, as in "3,4,5".
+Kinds from_enumeration(const Config& config) {
+  const Config given = config["moe_layers_enum"];
+  if (given.is_list()) return with_listed(all_of_kind(config, LayerKind::kDense), given, LayerKind::kMoe);
+  std::string listed = "," + given.text() + ",";
+  std::erase(listed, ' ');
+  return moe_where(config, [&](int layer) { return listed.find(fmt::format(",{},", layer)) != std::string::npos; });
+}
+
 Kinds after_dense_layers(const Family& family, const Config& config) {
-  const int first = config["first_k_dense_replace"].integer_or(family.dense_layers, 0, kMaxLayers);
-  const int period = config["moe_layer_freq"].integer_or(1, 1, kMaxLayers);
+  if (config["moe_layers_enum"].present()) return from_enumeration(config);
+  const Config frequency = config["moe_layer_freq"];
+  if (frequency.is_list())
+    return moe_where(config, [&](int layer) { return frequency.for_layer(layer).flag_or(false); });
+  const Config dense = config["first_k_dense_replace"].otherwise(config["num_dense_layers"]);
+  const int first = dense.integer_or(family.dense_layers, 0, kMaxLayers);
+  const int period = frequency.integer_or(1, 1, kMaxLayers);
   return moe_where(config, [&](int layer) { return layer >= first && layer % period == 0; });
+}
+
+Kinds in_range(const Config& config) {
+  const int first = config["moe_layer_start_index"].integer_or(1, 0, kMaxLayers);
+  const int last = config["moe_layer_end_index"].integer_or(-1, -1, kMaxLayers);
+  const int step = config["moe_layer_interval"].integer_or(1, 1, kMaxLayers);
+  return moe_where(config,
+                   [&](int layer) { return (layer + 1) % step == 0 && layer >= first && (last < 0 || layer <= last); });
 }
 
 Kinds after_hash_layers(const Config& config) {
@@ -79,11 +106,6 @@ Kinds every_step(const Config& config, const char* step_key) {
   return moe_where(config, [&](int layer) { return (layer + 1) % step == 0; });
 }
 
-Kinds all_of_kind(const Config& config, LayerKind kind) {
-  Kinds kinds(static_cast<size_t>(layer_count(config)), kind);
-  return kinds;
-}
-
 }  // namespace
 
 std::vector<LayerKind> layer_kinds(const Family& family, const Config& config) {
@@ -92,6 +114,8 @@ std::vector<LayerKind> layer_kinds(const Family& family, const Config& config) {
       return with_listed(every_step(config, "decoder_sparse_step"), config["mlp_only_layers"], LayerKind::kDense);
     case LayerRule::kDenseFirst:
       return config["mlp_layer_types"].present() ? from_mlp_types(config) : after_dense_layers(family, config);
+    case LayerRule::kRange:
+      return in_range(config);
     case LayerRule::kHashFirst:
       return config["mlp_layer_types"].present() ? from_mlp_types(config) : after_hash_layers(config);
     case LayerRule::kInterleaved:

@@ -15,14 +15,13 @@
 
 namespace wd::checkpoint {
 
-std::vector<Array> load_arrays(const Plan& plan);
+// `progress` hears the bytes loaded so far, and their total.
+using Progress = std::function<void(int64_t done, int64_t total)>;
+std::vector<Array> load_arrays(const Plan& plan, const Progress& progress = {});
 
 // Where the library is to read an array: its own memory, or a copy on a GPU.
 using AddressOf = std::function<const void*(const Array&)>;
 const void* host_address(const Array& array);
-
-// From the arrays named "OWNER.weights" and so on.
-wd_projection bind_projection(std::span<const Array> arrays, const std::string& owner, const AddressOf& address_of);
 
 // A wd_block and the structs that it points at. With no arrays, it has only sizes and rules.
 class BoundBlock {

@@ -1,7 +1,7 @@
 #include "checkpoint/model.h"
 
 #include <algorithm>
-#include <initializer_list>
+#include <array>
 
 #include "base/error.h"
 #include "checkpoint/config.h"
@@ -17,9 +17,29 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::array<std::string_view, 4> kCountKeys = {"num_experts", "num_local_experts", "n_routed_experts",
+                                                        "moe_num_experts"};
+constexpr std::array<std::string_view, 7> kTopKKeys = {"num_experts_per_tok",
+                                                       "experts_per_token",
+                                                       "top_k_experts",
+                                                       "num_experts_per_token",
+                                                       "moe_k",
+                                                       "moe_topk",
+                                                       "moe_top_k"};
+constexpr std::array<std::string_view, 3> kSharedCountKeys = {"n_shared_experts", "num_shared_experts",
+                                                              "moe_num_shared_experts"};
+constexpr float kDefaultJitter = 0.01F;
+constexpr float kNegligibleSum = 1e-6F;
+
+// The language model's part of a multimodal config.
+Config text_config_of(const Config& root) {
+  const Config outer = root["thinker_config"].otherwise(root);
+  return outer["text_config"].otherwise(outer);
+}
+
 const Family& family_of(const Config& root) {
   const Config outer = root["model_type"];
-  const Config inner = root["text_config"]["model_type"];
+  const Config inner = text_config_of(root)["model_type"];
   for (const Config& type : {outer, inner}) {
     if (const Family* family = find_family(type.text_or(""))) return *family;
   }
@@ -28,13 +48,14 @@ const Family& family_of(const Config& root) {
   outer.otherwise(inner.present() ? inner : outer).unsupported("the supported MoE models are " + known);
 }
 
-// A count that goes by several names, which must then agree.
-int aliased_count(const Config& config, std::initializer_list<const char*> keys, int highest) {
-  const auto* first = std::ranges::find_if(keys, [&](const char* key) { return config[key].present(); });
-  if (first == keys.end()) first = keys.begin();
-  const int count = config[*first].integer(1, highest);
-  for (const char* key : keys) {
-    if (config[key].integer_or(count, 1, highest) != count) config[key].reject(fmt::format("{} is {}", *first, count));
+// A layer's count that goes by several names, which must then agree.
+int aliased_count(const Config& config, std::span<const std::string_view> keys, int layer, int highest) {
+  const auto found = std::ranges::find_if(keys, [&](std::string_view key) { return config[key].present(); });
+  const std::string_view first = found == keys.end() ? keys.front() : *found;
+  const int count = config[first].for_layer(layer).integer(1, highest);
+  for (const std::string_view key : keys) {
+    const Config other = config[key].for_layer(layer);
+    if (other.integer_or(count, 1, highest) != count) other.reject(fmt::format("{} is {}", first, count));
   }
   return count;
 }
@@ -46,6 +67,7 @@ int width_of(const Config& value, int lowest = 8) {
 }
 
 wd_activation activation_of(const Family& family, const Config& config) {
+  if (family.activation_key.empty()) return family.caps_by_layer ? WD_SWIGLU_CAPPED : WD_SWIGLU;
   const Config given = config[family.activation_key];
   const std::string name = given.text_or(family.activation);
   if (family.activation == "relu2") {
@@ -60,29 +82,30 @@ wd_activation activation_of(const Family& family, const Config& config) {
 wd_experts experts_of(const Family& family, const Config& config) {
   wd_experts experts{};
   experts.size = sizeof experts;
-  experts.num_experts = aliased_count(config, {"num_experts", "num_local_experts", "n_routed_experts"}, WD_MAX_EXPERTS);
   experts.hidden = width_of(config["moe_latent_size"].otherwise(config["hidden_size"]));
-  experts.intermediate = width_of(config[family.width_key]);
   experts.activation = activation_of(family, config);
-  experts.alpha = family.alpha;
+  experts.alpha = family.alpha_key.empty() ? family.alpha : config[family.alpha_key].positive_or(family.alpha);
   experts.beta = family.beta;
-  experts.limit = family.limit == 0 ? 0 : config["swiglu_limit"].positive_or(family.limit);
   experts.weight_on_input = family.weight_on_input ? 1 : 0;
   return experts;
 }
 
 int shared_width(const SharedRule& rule, const Config& config, int expert_width) {
-  if (rule.name.empty()) return 0;
+  if (rule.names.empty()) return 0;
   if (!rule.width_key.empty()) return width_of(config[rule.width_key], 0);
-  return config["n_shared_experts"].integer_or(rule.count, 0, WD_MAX_WIDTH / expert_width) * expert_width;
+  return config.any_of(kSharedCountKeys).integer_or(rule.count, 0, WD_MAX_WIDTH / expert_width) * expert_width;
 }
 
-wd_experts shared_of(const Family& family, const Config& config, const Model& model) {
-  wd_experts shared = model.experts;
-  shared.intermediate = model.experts_only ? 0 : shared_width(family.shared, config, model.experts.intermediate);
-  shared.num_experts = shared.intermediate == 0 ? 0 : 1;
-  shared.weight_on_input = 0;
-  return shared;
+float limit_of(const Family& family, const Config& config, const char* cap_key, int layer) {
+  if (family.caps_by_layer) return config[cap_key].for_layer(layer).non_negative_or(0);
+  return family.limit == 0 ? 0 : config["swiglu_limit"].positive_or(family.limit);
+}
+
+bool averages_shared(const SharedRule& rule, const Config& config) {
+  if (rule.combination_key.empty()) return false;
+  const std::string how = config[rule.combination_key].text_or("average");
+  if (how != "average" && how != "sum") config[rule.combination_key].unsupported("the known ways are average and sum");
+  return how == "average";
 }
 
 // A config may name a rule that its family's code does not have. That must not pass for the family's own.
@@ -102,16 +125,20 @@ void check_rule_names(const Family& family, const Config& config) {
   if (rule.renormalize == Renormalize::kNever && config["norm_topk_prob"].flag_or(false)) {
     config["norm_topk_prob"].unsupported(fmt::format("{} does not renormalise", family.name));
   }
+  if (config["moe_norm_min"].non_negative_or(0) > kNegligibleSum) {
+    config["moe_norm_min"].unsupported("the sum of a token's weights has no floor here");
+  }
 }
 
 void add_groups(wd_router& router, const RouterRule& rule, const Config& config, int top_k) {
   const bool by_best = config["topk_method"].text_or("") == "group_limited_greedy";
   if (rule.grouping != Grouping::kTopTwoSum && !by_best) return;
-  const int groups = config["n_group"].integer_or(rule.groups, 1, kMaxGroups);
+  const Config given = config["num_expert_group"].otherwise(config["n_group"]);
+  const int groups = given.integer_or(rule.groups, 1, kMaxGroups);
   if (groups == 1) return;
   const int group_size = router.num_experts / groups;
   if (router.num_experts % groups != 0 || (!by_best && group_size < 2)) {
-    config["n_group"].reject(fmt::format("{} experts do not make {} such groups", router.num_experts, groups));
+    given.reject(fmt::format("{} experts do not make {} such groups", router.num_experts, groups));
   }
   const int kept = config["topk_group"].integer_or(rule.kept_groups, 1, groups);
   if (kept > groups || kept * group_size < top_k) {
@@ -124,7 +151,15 @@ void add_groups(wd_router& router, const RouterRule& rule, const Config& config,
 
 bool renormalizes(Renormalize rule, const Config& config) {
   if (rule == Renormalize::kNever || rule == Renormalize::kAlways) return rule == Renormalize::kAlways;
-  return config["norm_topk_prob"].flag_or(rule == Renormalize::kUnlessRefused);
+  return config["moe_renormalize"].otherwise(config["norm_topk_prob"]).flag_or(rule == Renormalize::kUnlessRefused);
+}
+
+wd_scoring scoring_of(const RouterRule& rule, const Config& config) {
+  if (rule.scoring_key.empty()) return rule.scoring;
+  const std::string name = config[rule.scoring_key].text_or("softmax");
+  if (name != "softmax" && name != "sigmoid")
+    config[rule.scoring_key].unsupported("the known ones are softmax and sigmoid");
+  return name == "sigmoid" ? WD_SCORE_SIGMOID : rule.scoring;
 }
 
 wd_router router_of(const Family& family, const Config& config, const Model& model) {
@@ -135,68 +170,83 @@ wd_router router_of(const Family& family, const Config& config, const Model& mod
   router.num_experts = model.experts.num_experts;
   router.hidden = model.experts.hidden;
   router.logit_dtype = rule.fp32_logits ? WD_F32 : WD_BF16;
-  router.scoring = rule.scoring;
+  router.scoring = scoring_of(rule, config);
   router.renormalize = renormalizes(rule.renormalize, config) ? 1 : 0;
-  router.scale = rule.scale == 0 ? 1 : config["routed_scaling_factor"].positive_or(rule.scale);
+  router.scale = rule.scale == 0 ? 1 : config[rule.scale_key].positive_or(rule.scale);
+  if (model.averages_shared) router.scale /= 2;
+  if (rule.scoring == WD_SCORE_SPARSEMIXER) {
+    if (model.top_k != 2) config.any_of(kTopKKeys).unsupported(fmt::format("{} always routes to 2", family.name));
+    router.jitter = config["router_jitter_noise"].non_negative_or(kDefaultJitter);
+  }
   add_groups(router, rule, config, model.top_k);
   return router;
 }
 
-// The names that a quantisation config may give to one projection under `part` of a layer.
-std::vector<std::string> module_names(const std::vector<Site>& sites, std::string Site::* part) {
-  const bool routed = part == &Site::experts;
-  std::vector<std::string> names;
-  for (const Site& site : sites) {
-    for (const char* projection : {"down_proj", "w2"}) names.push_back(site.*part + (routed ? "0." : "") + projection);
-  }
-  return names;
+void declare(ExpertSet& set, const Declared& declared) {
+  set.quantization = declared.obstacle.empty() ? declared.quantization : Quantization{};
+  set.widened = declared.obstacle;
+  set.doubt = declared.doubt;
 }
 
-void add_layers(Model& model, const Config& root, const Config& config, const Config& quant_file) {
-  const QuantizationConfig formats(
-      root["quantization_config"].otherwise(config["quantization_config"]).otherwise(quant_file["quantization"]));
-  model.gptq_zeros = formats.gptq_zeros();
+MoeLayer layer_of(const Model& model, const Config& config, int index) {
+  const Family& family = *model.family;
+  const std::vector<Site> sites = sites_of(family, index);
+  MoeLayer layer;
+  layer.index = index;
+  layer.experts.count = aliased_count(config, kCountKeys, index, WD_MAX_EXPERTS);
+  layer.experts.width = width_of(config[family.width_key].for_layer(index));
+  layer.experts.limit = limit_of(family, config, "swiglu_limits", index);
+  declare(layer.experts, model.formats->of_experts(sites));
+  layer.top_k = aliased_count(config, kTopKKeys, index, std::min<int>(WD_MAX_TOP_K, layer.experts.count));
+  layer.shared.width = model.experts_only ? 0 : shared_width(family.shared, config, layer.experts.width);
+  if (layer.shared.width != 0) {
+    layer.shared.count = 1;
+    layer.shared.limit = limit_of(family, config, "swiglu_limits_shared", index);
+    declare(layer.shared, model.formats->of_shared(sites));
+  }
+  return layer;
+}
+
+void add_layers(Model& model, const Config& config) {
   const std::vector<LayerKind> kinds = layer_kinds(*model.family, config);
   model.layers = static_cast<int>(kinds.size());
   for (int index = 0; index < model.layers; ++index) {
     const LayerKind kind = kinds[static_cast<size_t>(index)];
     if (kind == LayerKind::kDense) continue;
-    const std::vector<Site> sites = sites_of(*model.family, index);
-    MoeLayer layer{
-        .index = index,
-        .experts = formats.of(module_names(sites, &Site::experts)),
-        .shared = model.shared.num_experts == 0 ? Quantization{} : formats.of(module_names(sites, &Site::shared)),
-        .has_router = kind == LayerKind::kMoe && !model.experts_only};
-    // DeepSeek-V4's quantization_config describes everything but the routed experts.
-    if (layer.experts.format == WD_FORMAT_FP8_BLOCK && config["expert_dtype"].text_or("") == "fp4") {
-      layer.experts = {WD_FORMAT_MXFP4};
-    }
-    model.moe_layers.push_back(layer);
+    model.moe_layers.push_back(layer_of(model, config, index));
+    model.moe_layers.back().has_router = kind == LayerKind::kMoe && !model.experts_only;
   }
-  if (model.moe_layers.empty()) root["model_type"].unsupported("this model has no MoE layer");
 }
 
 Model model_of(const Config& root, const Config& quant_file) {
   const Family& family = family_of(root);
-  const Config config = root["text_config"].otherwise(root);
+  const Config config = text_config_of(root);
   if (!config["enable_moe_block"].flag_or(true)) config["enable_moe_block"].unsupported("this model has no MoE layer");
 
   Model model;
   model.family = &family;
   model.family_name = family.name;
   model.experts_only = family.router.weights.empty() || config["moe_latent_size"].present();
-  model.experts = experts_of(family, config);
-  model.top_k = aliased_count(config, {"num_experts_per_tok", "experts_per_token", "top_k_experts"},
-                              std::min<int>(WD_MAX_TOP_K, model.experts.num_experts));
-  model.shared = shared_of(family, config, model);
+  model.formats =
+      std::make_shared<QuantizationConfig>(root["quantization_config"].otherwise(config["quantization_config"]),
+                                           quant_file["quantization"], config["expert_dtype"]);
+  const wd_experts rules = experts_of(family, config);
+  add_layers(model, config);
+  if (model.moe_layers.empty()) root["model_type"].unsupported("this model has no MoE layer");
+
+  const MoeLayer& first = model.moe_layers.front();
+  const RouterRule& rule = family.router;
+  model.top_k = first.top_k;
+  model.experts = with_set(rules, first.experts);
+  model.shared = with_set(rules, first.shared);
+  model.shared.weight_on_input = 0;
+  model.averages_shared = first.shared.count != 0 && averages_shared(family.shared, config);
   model.router = router_of(family, config, model);
-  model.has_logit_bias = !family.router.logit_bias.empty();
-  model.has_selection_bias = !family.router.selection_bias.empty();
+  model.has_logit_bias = !rule.logit_bias.empty();
+  model.has_selection_bias =
+      !rule.selection_bias.empty() && (rule.bias_flag.empty() || config[rule.bias_flag].flag_or(true));
   model.has_expert_bias = family.expert_bias;
-  model.has_shared_gate = !family.shared.gate.empty() && model.shared.num_experts != 0;
-  add_layers(model, root, config, quant_file);
-  set_format(model.experts, model.moe_layers.front().experts);
-  set_format(model.shared, model.moe_layers.front().shared);
+  model.has_shared_gate = !family.shared.gate.empty() && first.shared.count != 0;
   return model;
 }
 
@@ -208,6 +258,12 @@ bool is_folder(const fs::path& path) {
 }
 
 }  // namespace
+
+void MoeLayer::require_formats() const {
+  for (const ExpertSet* set : {&experts, &shared}) {
+    if (!set->doubt.empty()) throw Error(ErrorKind::kUnsupported, set->doubt);
+  }
+}
 
 const MoeLayer& Model::moe_layer(int index) const {
   require(index >= 0 && index < layers, "layer {} does not exist; the model has layers 0 to {}", index, layers - 1);
@@ -236,9 +292,13 @@ fs::path folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-void set_format(wd_experts& experts, const Quantization& quantization) {
-  experts.format = quantization.format;
-  experts.group_size = quantization.group_size;
+wd_experts with_set(wd_experts experts, const ExpertSet& set) {
+  experts.num_experts = set.count;
+  experts.intermediate = set.width;
+  experts.limit = set.limit;
+  experts.format = set.quantization.format;
+  experts.group_size = set.quantization.group_size;
+  return experts;
 }
 
 std::string to_text(const Quantization& quantization) {

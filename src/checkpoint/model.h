@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,6 +14,7 @@
 namespace wd::checkpoint {
 
 struct Family;
+class QuantizationConfig;
 
 struct Quantization {
   wd_format format = WD_FORMAT_BF16;
@@ -21,14 +23,27 @@ struct Quantization {
   bool operator==(const Quantization&) const = default;
 };
 
-// GPTQ's first layout stores each zero point less one, and only the config tells it from the second.
-enum class GptqZeros : uint8_t { kUnknown, kLessOne, kPlain };
+// A layer's routed experts, or its shared one.
+struct ExpertSet {
+  int count = 0;
+  int width = 0;
+  float limit = 0;
+  Quantization quantization;  // once loaded
+  std::string widened;        // if not empty, what no kernel takes as it is stored: "8-bit integers"
+  std::string doubt;          // if not empty, why the config alone does not give the format
+
+  bool operator==(const ExpertSet&) const = default;
+};
 
 struct MoeLayer {
   int index = 0;
-  Quantization experts;
-  Quantization shared;
+  int top_k = 0;
+  ExpertSet experts;
+  ExpertSet shared;
   bool has_router = true;  // false where the ids come from something other than the experts' input
+
+  // Throws if only the tensors can tell the formats.
+  void require_formats() const;
 };
 
 struct Model {
@@ -38,7 +53,7 @@ struct Model {
   std::vector<MoeLayer> moe_layers;  // never empty
   int top_k = 0;
 
-  // Sizes and rules, with every pointer null. The formats are those of the first MoE layer.
+  // Sizes and rules, with every pointer null. What may differ by layer is the first MoE layer's.
   wd_router router{};
   wd_experts experts{};
   wd_experts shared{};  // num_experts is 0 where there is none
@@ -47,8 +62,9 @@ struct Model {
   bool has_selection_bias = false;
   bool has_expert_bias = false;
   bool has_shared_gate = false;
-  bool experts_only = false;  // the router and the shared expert, if any, do not see the experts' input
-  GptqZeros gptq_zeros = GptqZeros::kUnknown;
+  bool experts_only = false;     // the router and the shared expert, if any, do not see the experts' input
+  bool averages_shared = false;  // the result is (routed + shared) / 2; router.scale has the first half
+  std::shared_ptr<const QuantizationConfig> formats;
 
   // Throws for a layer that is dense or absent.
   [[nodiscard]] const MoeLayer& moe_layer(int index) const;
@@ -63,7 +79,8 @@ Model parse_model(std::string_view config, std::string_view quant_config = {});
 // The folder that holds `path`'s tensors.
 std::filesystem::path folder_of(const std::filesystem::path& path);
 
-void set_format(wd_experts& experts, const Quantization& quantization);
+// `experts`, with one layer's sizes and format.
+wd_experts with_set(wd_experts experts, const ExpertSet& set);
 
 std::string to_text(const Quantization& quantization);    // "int4 (group 32)"
 std::string to_ranges(std::span<const MoeLayer> layers);  // "1, 3-60"

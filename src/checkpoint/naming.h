@@ -22,8 +22,12 @@ const char* name_of(Projection projection);
 class Naming {
  public:
   // The arrangement that the checkpoint uses.
-  static Naming of_experts(Sources& sources, const Site& site, const Model& model);
-  static Naming of_shared(Sources& sources, const Site& site, const Model& model);
+  static Naming of_experts(Sources& sources, const Site& site, const wd_experts& sizes, bool interleaved,
+                           const MatrixRequest& common);
+  static Naming of_shared(Sources& sources, const Site& site, const wd_experts& sizes, const MatrixRequest& common);
+
+  // With the width that the tensors have.
+  [[nodiscard]] const wd_experts& sizes() const { return sizes_; }
 
   // Fills in the request's name, placement and size.
   void locate(Projection projection, int expert, MatrixRequest& request) const;
@@ -38,6 +42,7 @@ class Naming {
   Naming(Sources& sources, std::string prefix, std::span<const Scheme> schemes, const wd_experts& sizes);
   [[nodiscard]] std::string name(Projection projection, int expert) const;
   [[nodiscard]] bool is_fused() const { return scheme_.names[0] == scheme_.names[1]; }
+  void fit_width(Sources& sources, MatrixRequest request);
   [[nodiscard]] bool is_transposed(Sources& sources) const;
 
   std::string prefix_;

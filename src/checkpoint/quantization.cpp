@@ -1,131 +1,101 @@
 #include "checkpoint/quantization.h"
 
 #include <algorithm>
-#include <bit>
-#include <cctype>
-#include <cstdint>
 #include <optional>
+#include <utility>
+
+#include "base/error.h"
 
 namespace wd::checkpoint {
 namespace {
 
-constexpr const char* kReordered = "weights reordered by activation are not supported";
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
-
-int size_or(const Config& value, int absent) { return value.integer_or(absent, -1, WD_MAX_WIDTH); }
-
-Quantization with_group(wd_format format, int group, const Config& given) {
-  if (size_or(given, group) != group) given.unsupported("this format's groups have " + std::to_string(group));
-  return {format};
-}
-
-Quantization int4(const Config& bits, const Config& group_size, int default_group, bool symmetric) {
-  if (size_or(bits, 0) != 4) bits.unsupported("only 4-bit integers are supported");
-  const int group = size_or(group_size, default_group);
-  if (group != -1 && (group < 32 || !std::has_single_bit(static_cast<uint32_t>(group)))) {
-    group_size.unsupported("INT4 groups are a power of two from 32, or -1");
+// Their inputs would have to be rotated too.
+void refuse_rotations(const Config& config) {
+  constexpr const char* kRotated = "rotated weights are not supported";
+  if (!config["transform_config"]["config_groups"].keys().empty()) config["transform_config"].unsupported(kRotated);
+  for (const char* key : {"hadamard_config", "rotation_config", "hadamard_group_size"}) {
+    if (config[key].present()) config[key].unsupported(kRotated);
   }
-  return {symmetric ? WD_FORMAT_INT4 : WD_FORMAT_INT4_ZP, group};
-}
-
-Quantization fp8_blocks(const Config& block) {
-  if (!block.present()) return {WD_FORMAT_FP8_TENSOR};
-  std::vector<int> sizes;
-  for (const Config& size : block.items()) sizes.push_back(size_or(size, 0));
-  if (sizes == std::vector{128, 128}) return {WD_FORMAT_FP8_BLOCK};
-  if (sizes == std::vector{1, 32}) return {WD_FORMAT_MXFP8};
-  block.unsupported("the supported FP8 blocks are [128, 128] and [1, 32]");
-}
-
-Quantization fp8(const Config& config) {
-  if (config["fmt"].text_or("e4m3").find("e4m3") == std::string::npos) config["fmt"].unsupported("FP8 must be E4M3");
-  return fp8_blocks(config["weight_block_size"]);
-}
-
-Quantization awq(const Config& config) {
-  const Config version = config["version"].otherwise(config["format"]);
-  if (lower_case(version.text_or("gemm")) != "gemm") version.unsupported("only AWQ's GEMM layout is supported");
-  return int4(config["bits"], config["group_size"], 128, false);
-}
-
-Quantization modelopt(const Config& config) {
-  const std::string algorithm = lower_case(config["quant_algo"].text_or("none"));
-  if (algorithm == "none") return {};
-  if (algorithm == "fp8") return {WD_FORMAT_FP8_TENSOR};
-  if (algorithm == "fp8_per_channel_per_token") return {WD_FORMAT_FP8_CHANNEL};
-  if (algorithm == "mxfp8") return with_group(WD_FORMAT_MXFP8, 32, config["group_size"]);
-  if (algorithm == "nvfp4" || algorithm == "w4a16_nvfp4") return with_group(WD_FORMAT_NVFP4, 16, config["group_size"]);
-  config["quant_algo"].unsupported(
-      "the supported algorithms are FP8, FP8_PER_CHANNEL_PER_TOKEN, MXFP8, NVFP4 and W4A16_NVFP4");
-}
-
-Quantization compressed_integers(const Config& weights) {
-  const Config order = weights["actorder"];
-  if (order.is_text() ? order.text() == "group" || order.text() == "dynamic" : order.flag_or(false)) {
-    order.unsupported(kReordered);
+  if (!config["algo_config"].is_list()) return;
+  for (const Config& algorithm : config["algo_config"].items()) {
+    for (const char* key : {"online_r1_rotation", "r3", "r4"}) {
+      if (algorithm[key].flag_or(false)) algorithm[key].unsupported(kRotated);
+    }
   }
-  const Config strategy = weights["strategy"];
-  if (strategy.text_or("group") != "group" && strategy.text() != "channel") {
-    strategy.unsupported("INT4 scales must be by group or by channel");
+}
+
+// The names that a config may give to one projection under `part` of a layer.
+std::vector<std::string> module_names(std::span<const Site> sites, std::string Site::* part) {
+  const bool routed = part == &Site::experts;
+  std::vector<std::string> names;
+  for (const Site& site : sites) {
+    for (const char* projection : {"down_proj", "w2"}) names.push_back(site.*part + (routed ? "0." : "") + projection);
   }
-  return int4(weights["num_bits"], weights["group_size"], -1, weights["symmetric"].flag_or(true));
-}
-
-Quantization compressed_floats(const Config& weights) {
-  if (!weights["symmetric"].flag_or(true)) weights["symmetric"].unsupported("floating-point formats are symmetric");
-  const int bits = size_or(weights["num_bits"], 8);
-  const Config group = weights["group_size"];
-  if (bits == 4)
-    return size_or(group, 0) == 16 ? Quantization{WD_FORMAT_NVFP4} : with_group(WD_FORMAT_MXFP4, 32, group);
-  if (bits != 8) weights["num_bits"].unsupported("floating-point weights have 4 or 8 bits");
-  const std::string strategy = weights["strategy"].text_or("tensor");
-  if (strategy == "tensor") return {WD_FORMAT_FP8_TENSOR};
-  if (strategy == "channel") return {WD_FORMAT_FP8_CHANNEL};
-  if (strategy == "block") return fp8_blocks(weights["block_structure"]);
-  if (strategy == "group") return with_group(WD_FORMAT_MXFP8, 32, group);
-  weights["strategy"].unsupported("FP8 scales must be by tensor, channel, block or group");
-}
-
-Quantization compressed(const Config& weights) {
-  if (!weights.present()) return {};
-  const std::string type = weights["type"].text_or("int");
-  if (type != "int" && type != "float") weights["type"].unsupported("the known types are int and float");
-  return type == "int" ? compressed_integers(weights) : compressed_floats(weights);
+  return names;
 }
 
 }  // namespace
 
-QuantizationConfig::QuantizationConfig(const Config& config) {
-  if (config.keys().empty()) return;
-  for (const char* key : {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"}) {
-    ignored_.add_list(config[key]);
+QuantizationConfig::QuantizationConfig(const Config& config, const Config& modelopt_file, const Config& expert_dtype) {
+  const Config given = config.keys().empty() ? modelopt_file : config;
+  if (given.keys().empty()) return;
+  refuse_rotations(given);
+  const std::string method = lower_case(given["quant_method"].text_or(""));
+
+  // Some models come in FP8 with routed experts of their own format, and ModelOpt then converts those alone. What it
+  // leaves out stays in FP8.
+  const Config modelopt = given["quant_algo"].present() ? given : modelopt_file;
+  if ((method == "fp8" || method == "mxfp8") && (given["moe_quant_algo"].present() || expert_dtype.present())) {
+    const Config named =
+        given["moe_quant_algo"].otherwise(modelopt["moe_quant_algo"]).otherwise(modelopt["quant_algo"]);
+    const bool by_layer = lower_case(named.text_or("")) == "mixed_precision";
+    if (named.present() && !by_layer) {
+      routed_ = [named, modelopt] { return declared_by_modelopt(named, modelopt["group_size"]); };
+    } else if (by_layer) {
+      add_modelopt(modelopt);
+    } else if (expert_dtype.text() == "fp4") {
+      routed_ = [] { return declared_as(WD_FORMAT_MXFP4); };
+    }
+    for (const char* key : {"modules_to_not_convert", "ignored_layers"}) ignored_.add_list(given[key]);
+    add_method(given, method);
+    return;
   }
-  const Config given = config["quant_method"];
-  const std::string method = lower_case(config["quant_algo"].present() ? "modelopt" : given.text());
+  for (const char* key : {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude"}) {
+    ignored_.add_list(given[key]);
+  }
+  add_method(given, given["quant_algo"].present() ? "modelopt" : method);
+}
+
+void QuantizationConfig::add_method(const Config& config, const std::string& method) {
   if (method == "fp8") {
-    otherwise_ = [config] { return fp8(config); };
+    otherwise_ = [config] { return declared_by_fp8(config); };
   } else if (method == "mxfp8" || method == "mxfp4") {
-    otherwise_ = [method] { return Quantization{method == "mxfp8" ? WD_FORMAT_MXFP8 : WD_FORMAT_MXFP4}; };
+    otherwise_ = [method] { return declared_as(method == "mxfp8" ? WD_FORMAT_MXFP8 : WD_FORMAT_MXFP4); };
   } else if (method == "awq") {
-    otherwise_ = [config] { return awq(config); };
+    const Config version = config["version"].otherwise(config["format"]);
+    if (lower_case(version.text_or("gemm")) != "gemm") version.unsupported("only AWQ's GEMM layout is supported");
+    otherwise_ = [config] { return declared_by_gptq(config, {}, false); };
   } else if (method == "gptq") {
     add_gptq(config);
+  } else if (method.ends_with("auto-round")) {
+    add_auto_round(config);
+  } else if (method == "quark") {
+    add_quark(config);
   } else if (method == "modelopt") {
     add_modelopt(config);
   } else if (method == "compressed-tensors") {
     add_compressed_tensors(config);
   } else {
-    given.unsupported("the supported methods are fp8, mxfp8, mxfp4, compressed-tensors, modelopt, gptq and awq");
+    otherwise_ = [config]() -> Declared { config["quant_method"].unsupported("its layout is not known"); };
   }
 }
 
+void QuantizationConfig::add_rule(const std::string& pattern, const Config& source, Reader reader) {
+  targets_.add(pattern, source, rules_.size());
+  rules_.push_back(std::move(reader));
+}
+
 void QuantizationConfig::add_compressed_tensors(const Config& config) {
-  const Config transforms = config["transform_config"];
-  if (!transforms["config_groups"].keys().empty()) transforms.unsupported("rotated weights are not supported");
   const Config sparsity = config["sparsity_config"]["format"];
   if (sparsity.text_or("dense") != "dense") sparsity.unsupported("sparse storage is not supported");
 
@@ -133,21 +103,21 @@ void QuantizationConfig::add_compressed_tensors(const Config& config) {
   for (const std::string& name : groups.keys()) {
     const Config targets = groups[name]["targets"];
     targets_.add_list(targets, rules_.size());
-    rules_.emplace_back([weights = groups[name]["weights"]] { return compressed(weights); });
+    rules_.emplace_back([weights = groups[name]["weights"]] { return declared_by_compressed_tensors(weights); });
     if (std::ranges::count(targets.texts(), "Linear") > 0) otherwise_ = rules_.back();
   }
 }
 
 void QuantizationConfig::add_modelopt(const Config& config) {
+  const auto reader = [](const Config& part) -> Reader {
+    return [part] { return declared_by_modelopt(part["quant_algo"], part["group_size"]); };
+  };
   if (lower_case(config["quant_algo"].text_or("")) != "mixed_precision") {
-    otherwise_ = [config] { return modelopt(config); };
+    otherwise_ = reader(config);
     return;
   }
   const Config layers = config["quantized_layers"];
-  for (const std::string& name : layers.keys()) {
-    targets_.add(name, layers, rules_.size());
-    rules_.emplace_back([layer = layers[name]] { return modelopt(layer); });
-  }
+  for (const std::string& name : layers.keys()) add_rule(name, layers, reader(layers[name]));
 }
 
 void QuantizationConfig::add_gptq(const Config& config) {
@@ -156,33 +126,70 @@ void QuantizationConfig::add_gptq(const Config& config) {
   if (name != "gptq" && name != "gptq_v2") layout.unsupported("the supported layouts are gptq and gptq_v2");
   gptq_zeros_ = name == "gptq" ? GptqZeros::kLessOne : GptqZeros::kPlain;
 
-  // `changes` holds what one module does differently.
-  const auto reader = [&config](const Config& changes) -> Reader {
-    return [config, changes] {
-      const auto value = [&](const char* key) { return changes[key].otherwise(config[key]); };
-      const Quantization format = int4(value("bits"), value("group_size"), 128, value("sym").flag_or(true));
-      if (value("desc_act").flag_or(false) && format.group_size != -1 && !value("static_groups").flag_or(false)) {
-        value("desc_act").unsupported(kReordered);
-      }
-      return format;
-    };
-  };
-  otherwise_ = reader({});
+  otherwise_ = [config] { return declared_by_gptq(config, {}, true); };
   const Config exceptions = config["dynamic"];
   for (const std::string& key : exceptions.keys()) {
     if (key.starts_with("-:")) {
       ignored_.add("re:" + key.substr(2), exceptions);
     } else {
-      targets_.add("re:" + key.substr(key.starts_with("+:") ? 2 : 0), exceptions, rules_.size());
-      rules_.push_back(reader(exceptions[key]));
+      add_rule("re:" + key.substr(key.starts_with("+:") ? 2 : 0), exceptions,
+               [config, changes = exceptions[key]] { return declared_by_gptq(config, changes, true); });
     }
   }
 }
 
-Quantization QuantizationConfig::of(std::span<const std::string> names) const {
+void QuantizationConfig::add_auto_round(const Config& config) {
+  const std::string packing = config["packing_format"].text_or("");
+  if (packing == "auto_round:auto_gptq") gptq_zeros_ = GptqZeros::kLessOne;
+  if (packing == "auto_round" || packing == "auto_round:gptqmodel") gptq_zeros_ = GptqZeros::kPlain;
+  const bool as_gptq = packing.find("awq") == std::string::npos;
+  otherwise_ = [config, as_gptq] { return declared_by_gptq(config, {}, as_gptq); };
+  const Config exceptions = config["extra_config"];
+  for (const std::string& key : exceptions.keys()) {
+    const bool is_pattern = key.find_first_of("*\\") != std::string::npos;
+    add_rule((is_pattern ? "re:" : "") + key, exceptions,
+             [config, changes = exceptions[key], as_gptq] { return declared_by_gptq(config, changes, as_gptq); });
+  }
+}
+
+void QuantizationConfig::add_quark(const Config& config) {
+  const Config usual = config["global_quant_config"]["weight"];
+  otherwise_ = [usual] { return declared_by_quark(usual); };
+  const Config layers = config["layer_quant_config"];
+  for (const std::string& name : layers.keys()) {
+    add_rule(name, layers, [weights = layers[name]["weight"]] { return declared_by_quark(weights); });
+  }
+  const std::string type = usual.is_list() ? "" : usual["dtype"].text_or("");
+  if (type != "int4" && type != "uint4") return;
+  const Config order = config["export"]["pack_method"];
+  if (order.text_or("reorder") != "reorder") order.unsupported("Quark's INT4 is read only as reorder packs it");
+  quark_integers_ = type == "int4" ? QuarkIntegers::kSigned : QuarkIntegers::kUnsigned;
+}
+
+Declared QuantizationConfig::read(const Reader& reader) {
+  try {
+    return reader();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnsupported) throw;
+    Declared unknown;
+    unknown.doubt = error.what();
+    return unknown;
+  }
+}
+
+Declared QuantizationConfig::of(std::span<const std::string> names) const {
   if (ignored_.match(names)) return {};
   const std::optional<size_t> rule = targets_.match(names);
-  return rule ? rules_[*rule]() : otherwise_();
+  return read(rule ? rules_[*rule] : otherwise_);
+}
+
+Declared QuantizationConfig::of_experts(std::span<const Site> sites) const {
+  const std::vector<std::string> names = module_names(sites, &Site::experts);
+  return routed_ && !ignored_.match(names) ? read(routed_) : of(names);
+}
+
+Declared QuantizationConfig::of_shared(std::span<const Site> sites) const {
+  return of(module_names(sites, &Site::shared));
 }
 
 }  // namespace wd::checkpoint

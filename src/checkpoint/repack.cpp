@@ -19,6 +19,11 @@ std::span<T> elements(void* data, int64_t rows, int64_t columns) {
   return {static_cast<T*>(data), static_cast<size_t>(rows * columns)};
 }
 
+// From two's complement to codes that are 8 more.
+void offset_nibbles(void* data, int64_t rows, int64_t columns) {
+  for (uint32_t& word : elements<uint32_t>(data, rows, columns)) word ^= 0x88888888U;
+}
+
 }  // namespace
 
 void awq_weights_to_rows(void* data, int64_t rows, int64_t columns) {
@@ -43,6 +48,16 @@ void awq_zero_points_in_order(void* data, int64_t rows, int64_t columns) {
     word = 0;
     for (size_t row = 0; row < 8; ++row) word |= awq_code(stored, row) << (4 * row);
   }
+}
+
+void signed_awq_weights_to_rows(void* data, int64_t rows, int64_t columns) {
+  offset_nibbles(data, rows, columns);
+  awq_weights_to_rows(data, rows, columns);
+}
+
+void signed_awq_zero_points_in_order(void* data, int64_t rows, int64_t columns) {
+  offset_nibbles(data, rows, columns);
+  awq_zero_points_in_order(data, rows, columns);
 }
 
 // Writers subtract from the whole word, so a zero point of 0 borrows from its neighbour. The carry gives that back.

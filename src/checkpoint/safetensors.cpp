@@ -28,10 +28,11 @@ struct DtypeInfo {
   const char* name;
   int bytes;
 };
-constexpr std::array<DtypeInfo, 10> kDtypes = {{{"BF16", 2},
+constexpr std::array<DtypeInfo, 11> kDtypes = {{{"BF16", 2},
                                                 {"F16", 2},
                                                 {"F32", 4},
                                                 {"F8_E4M3", 1},
+                                                {"F8_E5M2", 1},
                                                 {"F8_E8M0", 1},
                                                 {"U8", 1},
                                                 {"I8", 1},

@@ -18,7 +18,7 @@ namespace wd::checkpoint {
 constexpr int64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit; also that of the shard index
 constexpr size_t kMaxRank = 8;
 
-enum class Dtype : uint8_t { kBF16, kF16, kF32, kE4M3, kE8M0, kU8, kI8, kI32, kI64, kOther };
+enum class Dtype : uint8_t { kBF16, kF16, kF32, kE4M3, kE5M2, kE8M0, kU8, kI8, kI32, kI64, kOther };
 
 using Shape = std::vector<int64_t>;
 

@@ -31,7 +31,7 @@ void Sources::ignore(const std::string& start, Endings endings) {
 void Sources::check_all_taken(std::string_view prefix) const {
   for (const std::string_view name : checkpoint_->names_under(prefix)) {
     if (taken_.contains(name)) continue;
-    fail(ErrorKind::kUnsupported, "{}: tensor {} has no place in the block that config.json describes",
+    fail(ErrorKind::kUnsupported, "{}: tensor {} has no place in the module that config.json describes",
          checkpoint_->folder().string(), excerpt(name));
   }
 }

@@ -81,7 +81,7 @@ TEST(Load, TensorsInOppositeOrientationsAreRefused) {
   Folder folder("qwen3_moe", 2, 32, 8);
   folder.put("experts.gate_up_proj", Dtype::kBF16, {2, 16, 32});
   folder.put("experts.down_proj", Dtype::kBF16, {2, 8, 32});
-  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("down_proj is BF16 [2, 8, 32]; config.json needs [2, 32, 8]"));
+  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("down_proj is BF16 [2, 8, 32]; its block needs [2, 32, 8]"));
 }
 
 TEST(Load, TransposedBlockScalesAreTurnedOnceAndKeptAsStored) {
@@ -177,11 +177,48 @@ TEST(Load, GptqThatIsNotWhatItsConfigSaysIsRefused) {
   EXPECT_THAT([&] { (void)folder.load(); }, refused_with("zero points other than 8"));
   put_gptq(folder, 0x77777777U);
   EXPECT_EQ(wd_layer_block(folder.load().get())->experts->format, WD_FORMAT_INT4);
-  folder.put("experts.0.up_proj.g_idx", Dtype::kI32, {64}, [](int64_t k) { return own_index(k % 2); });
-  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("puts column 1 in group 1"));
-  Folder unconfigured("qwen3_moe", 1, 64, 32);
-  put_gptq(unconfigured, 0x77777777U);
-  EXPECT_THAT([&] { (void)unconfigured.load(); }, refused_with("no GPTQ quantization_config"));
+  folder.put("experts.0.up_proj.g_idx", Dtype::kI32, {64}, [](int64_t k) { return own_index(k % 3); });
+  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("puts column 2 in group 2 of 2"));
+}
+
+TEST(Load, GptqWithNoConfigLoadsOnlyIfItsZeroPointsShowTheLayout) {
+  Folder folder("qwen3_moe", 1, 64, 32);
+  for (const uint32_t zeros : {0x77777777U, 0x88888888U}) {
+    put_gptq(folder, zeros);
+    EXPECT_EQ(wd_layer_block(folder.load().get())->experts->format, WD_FORMAT_INT4);
+  }
+  put_gptq(folder, 0x77777767U);
+  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("no GPTQ quantization_config"));
+}
+
+TEST(Load, AQuantisedRouterIsWidenedAndKeepsItsBias) {
+  Folder folder("qwen3_moe", 8, 32, 8);
+  put_bf16_experts(folder);
+  folder.put("gate.weight", Dtype::kE5M2, {8, 32}, 0x3e);  // 1.5
+  folder.put("gate.weight_scale", Dtype::kF32, {}, bits_of(2));
+  folder.put("gate.bias", Dtype::kF16, {8}, float_to_f16(5));
+  const LayerHandle layer = folder.load();
+  EXPECT_THAT(values_of<uint16_t>(layer, "router.weights"), Each(float_to_bf16(3)));
+  EXPECT_THAT(values_of<float>(layer, "router.logit_bias"), Each(5));
+  EXPECT_STREQ(wd_layer_notices(layer.get()), "layer 0's router is quantised, and is widened to BF16: 0.5 kB\n");
+}
+
+TEST(Load, ScalesOfDifferentTypesNeedNoWidening) {
+  Folder folder("qwen3_moe", 2, 32, 16);
+  folder.put_experts([&](const std::string& name, int64_t rows, int64_t columns) {
+    const bool first = name.starts_with("experts.0");
+    folder.put(name + ".weight", Dtype::kE4M3, {rows, columns});
+    folder.put(name + ".weight_scale", first ? Dtype::kF16 : Dtype::kF32, {rows}, first ? float_to_f16(3) : bits_of(3));
+  });
+  EXPECT_THAT(values_of<float>(folder.load(), "experts.up.scales"), Each(3));
+}
+
+TEST(Load, AMethodThatIsNotKnownIsBlamedOnlyIfItsTensorsFail) {
+  Folder folder("qwen3_moe", 1, 32, 16, R"("quantization_config":{"quant_method":"bitsandbytes"})");
+  put_bf16_experts(folder);
+  EXPECT_STREQ(wd_layer_notices(folder.load().get()), "");
+  folder.put("experts.0.gate_proj.weight", Dtype::kU8, {256, 1});
+  EXPECT_THAT([&] { (void)folder.load(); }, refused_with(R"(quant_method is "bitsandbytes"; its layout is not known)"));
 }
 
 std::vector<float> matrix_of(const Folder& folder, const std::string& name) {
@@ -231,7 +268,9 @@ TEST(Load, ExpertsThatDifferAreRefusedByName) {
   EXPECT_THAT([&] { (void)folder.load(); },
               refused_with("the scales of model.layers.0.mlp.experts.1.up_proj are missing"));
   folder.put("experts.1.up_proj.weight_scale", Dtype::kF32, {16});
-  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("experts.1.up_proj is fp8-channel with F32 scales, but"));
+  EXPECT_THAT([&] { (void)folder.load(); }, refused_with("experts.2.up_proj.weight has no place"));
+  folder.remove("experts.2.up_proj.weight");
+  EXPECT_THAT(wd_layer_notices(folder.load().get()), testing::HasSubstr("no kernel takes bf16 beside fp8-channel"));
 }
 
 TEST(Load, AMissingFusedTensorIsNamed) {
@@ -249,7 +288,9 @@ TEST(Load, TheSelectionBiasKeepsAllItsBits) {
   const std::array<uint16_t, 8> x{};
   std::array<int32_t, 8> ids{};
   std::array<float, 8> weights{};
-  alignas(16) std::array<uint8_t, 16384> workspace{};
+  size_t bytes = 0;
+  succeed(wd_workspace_bytes(wd_layer_block(layer.get()), 1, 8, &bytes));
+  std::vector<uint8_t> workspace(bytes);
   wd_context context{};
   context.size = sizeof context;
   context.workspace = workspace.data();
@@ -263,6 +304,17 @@ TEST(Load, TheSelectionBiasKeepsAllItsBits) {
   batch.routing_weights = weights.data();
   succeed(wd_route(&context, wd_layer_block(layer.get())->router, &batch));
   EXPECT_THAT(ids, ElementsAre(255, 254, 253, 252, 251, 250, 249, 248));
+}
+
+TEST(Load, AFileThatIsReplacedAfterItsHeaderWasReadIsRefused) {
+  Folder folder("qwen3_moe", 1, 8, 8);
+  (void)folder.open();
+  const SafetensorsFile file(folder.path() / "model.safetensors");
+  put_bf16_experts(folder);
+  (void)folder.open();
+  std::array<uint16_t, 8> row{};
+  EXPECT_THAT([&] { read_view(whole(file.tensors().begin()->second), Dtype::kBF16, row.data()); },
+              refused_with("has changed"));
 }
 
 TEST(Load, ReadsFarIntoATensorOfManyGigabytes) {

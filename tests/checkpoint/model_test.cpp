@@ -31,7 +31,8 @@ std::string compressed(const std::string& weights, const std::string& more = "")
 std::string formats(const Model& found) {
   std::string text;
   for (const int index : {0, 1}) {
-    text += to_text(found.moe_layer(index).experts) + "/" + to_text(found.moe_layer(index).shared) + " ";
+    text += to_text(found.moe_layer(index).experts.quantization) + "/" +
+            to_text(found.moe_layer(index).shared.quantization) + " ";
   }
   return text;
 }
@@ -44,6 +45,9 @@ TEST(Model, FindsTheMoeLayersByEachFamilysRule) {
   EXPECT_EQ(moe_layers("llama4_text", R"("interleave_moe_layer_step":3)"), "2, 5");
   EXPECT_EQ(moe_layers("llama4_text", R"("moe_layers":[0,1,4])"), "0-1, 4");
   EXPECT_EQ(moe_layers("nemotron_h", R"("hybrid_override_pattern":"ME*E-E")"), "1, 3, 5");
+  EXPECT_EQ(moe_layers("mimo_v2_flash", R"("moe_layer_freq":[0,1,0,0,1,1])"), "1, 4-5");
+  EXPECT_EQ(moe_layers("step3p5", R"("share_expert_dim":8,"moe_layers_enum":"1, 2,14")"), "1-2");
+  EXPECT_EQ(moe_layers("ernie4_5_moe", R"("moe_layer_interval":2,"moe_layer_end_index":4)"), "1, 3");
   const Model hashed = model("deepseek_v4", R"("num_hash_layers":1)");
   EXPECT_FALSE(hashed.moe_layer(0).has_router);
   EXPECT_TRUE(hashed.moe_layer(1).has_router);
@@ -55,6 +59,7 @@ TEST(Model, TakesItsFamilysDefaults) {
   EXPECT_EQ(model("deepseek_v2").shared.intermediate, 256);
   const wd_router router = model("deepseek_v3").router;
   EXPECT_EQ(std::tuple(router.scale, router.num_groups, router.kept_groups), std::tuple(2.5F, 8, 4));
+  EXPECT_EQ(model("deepseek_v4").router.logit_dtype, WD_F32);
   const wd_experts experts = model("gpt_oss", R"("hidden_act":"silu")").experts;
   EXPECT_EQ(std::tuple(experts.alpha, experts.beta, experts.limit), std::tuple(1.702F, 1.0F, 7.0F));
 }
@@ -85,20 +90,32 @@ TEST(Model, RefusesByNameWhatItCannotHonour) {
 TEST(Model, RefusesFormatsThatItLacks) {
   const std::map<std::string, std::string> causes = {
       {R"("quant_method":"bitsandbytes")", "bitsandbytes"},
-      {R"("quant_method":"fp8","weight_block_size":[64,64])", "weight_block_size is [64,64]"},
-      {R"("quant_method":"fp8","fmt":"e5m2")", "e5m2"},
-      {R"("quant_method":"gptq","bits":8)", "bits is 8"},
-      {R"("quant_method":"gptq","bits":4,"desc_act":true)", "desc_act"},
       {R"("quant_method":"gptq","bits":4,"checkpoint_format":"marlin")", "marlin"},
       {R"("quant_method":"awq","bits":4,"version":"gemv")", "gemv"},
-      {R"("quant_method":"awq","bits":4,"group_size":48)", "group_size is 48"},
       {R"("quant_algo":"NVFP4_AWQ")", "NVFP4_AWQ"},
-      {compressed(R"("num_bits":8)"), "num_bits is 8"},
-      {compressed(R"("num_bits":4,"actorder":"group")"), "actorder"},
+      {R"("quant_method":"quark","algo_config":[{"name":"rotation","r4":true}])", "rotated"},
       {compressed(R"("num_bits":4)", R"(,"transform_config":{"config_groups":{"u":{}}})"), "rotated"},
       {compressed(R"("num_bits":4)", R"(,"ignore":["re:(a"])"), "regular expression"},
   };
-  for (const auto& cause : causes) EXPECT_THAT([&] { quantized(cause.first); }, refused_with(cause.second));
+  for (const auto& cause : causes) {
+    EXPECT_THAT([&] { quantized(cause.first).moe_layer(0).require_formats(); }, refused_with(cause.second));
+  }
+}
+
+TEST(Model, KnowsWhatWillBeWidened) {
+  const std::map<std::string, std::string> obstacles = {
+      {R"("quant_method":"fp8","weight_block_size":[64,32])", "a scale for each 64 x 32"},
+      {R"("quant_method":"fp8","fmt":"e5m2")", "E5M2 codes"},
+      {R"("quant_method":"gptq","bits":8)", "8-bit integers"},
+      {R"("quant_method":"gptq","bits":4,"desc_act":true)", "weights reordered by activation"},
+      {R"("quant_method":"awq","bits":4,"group_size":48)", "a scale for each 1 x 48"},
+      {compressed(R"("num_bits":4,"actorder":"group")"), "weights reordered by activation"},
+  };
+  for (const auto& [config, obstacle] : obstacles) {
+    const ExpertSet experts = quantized(config).moe_layer(0).experts;
+    EXPECT_EQ(experts.widened, obstacle);
+    EXPECT_EQ(experts.quantization.format, WD_FORMAT_BF16);
+  }
 }
 
 TEST(Model, FindsTheFormatOfEachLayerAndOfItsSharedExpert) {
