@@ -38,9 +38,9 @@ __all__ = [
 ]
 
 try:
-    from .hf import Report, accelerate, from_pretrained
+    from .hf import Report, accelerate, from_pretrained, restore
 
-    __all__ += ["Report", "accelerate", "from_pretrained"]
+    __all__ += ["Report", "accelerate", "from_pretrained", "restore"]
 except ImportError as error:  # transformers is optional
     _transformers_error = error
 
@@ -49,6 +49,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> str:
         if name == "__version__":
             return abi.lib.wd_version().decode()
-        if name in ("Report", "accelerate", "from_pretrained"):
+        if name in ("Report", "accelerate", "from_pretrained", "restore"):
             raise ImportError(f"warpdecode.{name} needs transformers 5.17 or later") from _transformers_error
         raise AttributeError(f"module 'warpdecode' has no attribute {name!r}")

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class BlockRules(NamedTuple):
     routing: RoutingRule | None
     experts: ExpertsOptions
     shared: ExpertsOptions | None
+    averages_shared: bool = False  # the shared expert counts half
 
 
 def _experts_options(struct: abi.Experts) -> ExpertsOptions:
@@ -42,6 +44,7 @@ def _routing_rule(struct: abi.Router, top_k: int) -> RoutingRule:
         kept_groups=struct.kept_groups or 1,
         group_score=abi.GroupScore(struct.group_score).name.lower(),
         logit_dtype=abi.DType(struct.logit_dtype or abi.DType.F32).name.lower(),
+        jitter=struct.jitter,
     )
 
 
@@ -83,9 +86,21 @@ def _experts_of(tensors: dict[str, torch.Tensor], name: str, options: ExpertsOpt
 class Checkpoint:
     """A checkpoint's folder, or only its config. Tensors are read a layer at a time, when asked for."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, *, config_json: str | None = None) -> None:
-        if path is not None and config_json is None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        config_json: str | None = None,
+        files: Sequence[str | os.PathLike[str]] | None = None,
+    ) -> None:
+        """`path` may also name a model in the Hub's local cache. `files` are the safetensors of `config_json`."""
+        if path is not None and config_json is None and files is None:
             self._model = _Handle(abi.lib.wd_model_open, abi.lib.wd_model_free, os.fsencode(path))
+        elif path is None and config_json is not None and files is not None:
+            names = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
+            self._model = _Handle(
+                abi.lib.wd_model_from_files, abi.lib.wd_model_free, config_json.encode(), names, len(names)
+            )
         elif path is None and config_json is not None:
             self._model = _Handle(abi.lib.wd_model_from_config, abi.lib.wd_model_free, config_json.encode())
         else:
@@ -93,13 +108,16 @@ class Checkpoint:
         info = abi.ModelInfo()
         abi.lib.wd_model_describe(self._model, info)
         self.family: str = info.family.decode()
-        self.moe_layers: tuple[int, ...] = tuple((ctypes.c_int32 * info.num_moe_layers).from_address(info.moe_layers))
+        by_layer = ctypes.c_int32 * info.num_moe_layers
+        self.moe_layers: tuple[int, ...] = tuple(by_layer.from_address(info.moe_layers))
         self.top_k: int = info.top_k
+        self._top_ks = dict(zip(self.moe_layers, by_layer.from_address(info.top_ks), strict=True))
+        self._averages_shared = bool(info.averages_shared)
 
     def rules(self, layer: int) -> BlockRules:
         block = ctypes.POINTER(abi.Block)()
         abi.lib.wd_model_block(self._model, _layer_index(layer), block)
-        return _rules(block.contents, self.top_k)
+        return _rules(block.contents, self._top_ks[layer])._replace(averages_shared=self._averages_shared)
 
     def tensor_names(self, layer: int) -> list[str]:
         """The checkpoint's tensors that make up this layer's block."""
@@ -107,21 +125,29 @@ class Checkpoint:
         abi.lib.wd_model_tensor_names(self._model, _layer_index(layer), names, count)
         return [os.fsdecode(name) for name in names[: count.value]]
 
+    def experts_bytes(self, layer: int) -> int:
+        """What this layer's routed experts will take once loaded."""
+        found = ctypes.c_size_t()
+        abi.lib.wd_model_experts_bytes(self._model, _layer_index(layer), found)
+        return found.value
+
     def load_block(self, layer: int, device: torch.device | str = "cpu") -> Block:
-        """One layer's MoE block, in the format that the checkpoint has it in."""
+        """One layer's MoE block, in the checkpoint's format, or widened to BF16 if no kernel takes that."""
         loaded = _Handle(abi.lib.wd_layer_load, abi.lib.wd_layer_free, self._model, _layer_index(layer))
-        routing, routed, shared = _rules(abi.lib.wd_layer_block(loaded).contents, self.top_k)
+        routing, routed, shared, _ = _rules(abi.lib.wd_layer_block(loaded).contents, self._top_ks[layer])
         tensors = {name: tensor.to(device) for name, tensor in _tensors_of(loaded).items()}
         router = None
         if routing is not None:
             weights, logit_bias, selection_bias = map(tensors.get, _ROUTER_TENSORS)
             router = Router(weights, logit_bias=logit_bias, selection_bias=selection_bias, **vars(routing))
-        return Block(
+        block = Block(
             router,
             _experts_of(tensors, "experts", routed),
             None if shared is None else _experts_of(tensors, "shared", shared),
             tensors.get("shared_gate"),
         )
+        block.notices = tuple(abi.lib.wd_layer_notices(loaded).decode().splitlines())
+        return block
 
     def load_matrix(self, prefix: str) -> torch.Tensor:
         """One linear layer's weight as BF16 [N,K], whatever format it is stored in."""

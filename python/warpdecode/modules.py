@@ -150,17 +150,18 @@ class Experts(_Weights):
         """The same tensors, run by `scalar`, `tile`, `grouped` or `auto`."""
         return self._rebuilt(lambda projection, _: projection, self.expert_map, kernel=kernel)
 
-    def _dense(self, projection: Projection, is_down: bool) -> Tensor:
+    def dense(self, projection: Projection) -> Tensor:
+        """The BF16 [E,N,K] weights that `gate`, `up` or `down` stands for."""
         if self.options.format == "bf16" and projection.global_scales is None:
             return projection.weights.bfloat16()
-        return ops.dequantize(projection.tensors(), self.encoded_options, is_down)
+        return ops.dequantize(projection.tensors(), self.encoded_options, projection is self.down)
 
     def gains_by_packing(self) -> bool:
         """Whether `bf16-packed` takes these sizes, and pays for every matrix."""
         if not all(_pack.takes_columns(part.weights.shape[1]) for part in (self.up, self.down)):
             return False
         parts = [part for part in (self.gate, self.up, self.down) if part is not None]
-        return all(_pack.measure_packing(self._dense(part, part is self.down)).gains for part in parts)
+        return all(_pack.measure_packing(self.dense(part)).gains for part in parts)
 
     def quantized(self, format: str, group_size: int = 0) -> "Experts":
         """A copy in another format. Packed, FP16 and FP32 weights go through BF16.
@@ -170,8 +171,16 @@ class Experts(_Weights):
         if format == PACKED_BF16 and not self.gains_by_packing():
             format = "bf16"
 
-        def convert(old: Projection, is_down: bool) -> Projection:
-            new = quantize(self._dense(old, is_down), format, group_size)
+        made = {}
+        if format == "nvfp4" and self.gate is not None:  # other engines keep one global scale for gate and up
+            fused = quantize(torch.cat([self.dense(self.gate), self.dense(self.up)], 1), format)
+            assert fused.scales is not None and fused.global_scales is not None
+            halves = zip((self.gate, self.up), fused.weights.chunk(2, 1), fused.scales.chunk(2, 1), strict=True)
+            for old, codes, scales in halves:
+                made[old] = Projection(codes.contiguous(), scales.contiguous(), None, fused.global_scales.clone())
+
+        def convert(old: Projection, _: bool) -> Projection:
+            new = made.get(old) or quantize(self.dense(old), format, group_size)
             new.bias = None if old.bias is None else old.bias.detach().clone()
             return new
 
@@ -254,6 +263,7 @@ class Block(_Weights):
     """Router, routed experts and an optional shared expert, times sigmoid(x . shared_gate), in one call."""
 
     shared_gate: Tensor | None
+    notices: tuple[str, ...] = ()  # from a checkpoint: what was widened or rounded, or is not as configured
 
     def __init__(
         self, router: Router | None, experts: Experts, shared: Experts | None = None, shared_gate: Tensor | None = None

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import _convert, _forward
+from . import _convert, _forward, abi
 from .options import decode_experts
 
 _NO_BACKWARD = "warpdecode's operators have no backward pass; run them under torch.no_grad()"
@@ -43,13 +43,25 @@ def _autograd(operator: Any, *arguments: Any) -> Any:
     return _NoBackward.apply(run, *inputs) if inputs else run()
 
 
+def _on_one_device(operator: Any, fake: Callable[..., Any], *arguments: Any) -> Any:
+    """One meta tensor sends a call here, where the result would be real memory that nothing has written."""
+    device = None
+    for declared, argument in zip(operator._schema.arguments, arguments, strict=False):
+        for item in argument if isinstance(argument, list) else [argument]:
+            if isinstance(item, torch.Tensor) and item.device != (device := device or item.device):
+                raise abi.InvalidArgumentError(
+                    f"{declared.name} is on {item.device}; it must be on {device}, like the input"
+                )
+    return fake(*arguments)
+
+
 def _define(name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     qualified = f"warpdecode::{name}"
     torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     operator: Callable[..., Any] = getattr(torch.ops.warpdecode, name).default
     torch.library.impl(qualified, ("cpu", "cuda"), implementation)
     torch.library.impl(qualified, "Autograd", functools.partial(_autograd, operator))
-    torch.library.register_fake(qualified, fake)
+    torch.library.register_fake(qualified, lambda *arguments: _on_one_device(operator, fake, *arguments))
     return operator
 
 

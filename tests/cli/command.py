@@ -45,4 +45,4 @@ def assert_refused(result, *words):
 def devices():
     """The command is asked, since a CPU build of torch sees no GPU."""
     result = call(*run_arguments("", 0, "", ""), "--device", "cuda")
-    return ["cpu"] if "--device cuda" in result.stderr else ["cpu", "cuda"]
+    return ["cpu"] if "--device is cuda" in result.stderr else ["cpu", "cuda"]

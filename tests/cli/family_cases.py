@@ -2,7 +2,6 @@
 
 import tiny_models
 import torch
-import transformers
 
 from reference import Block, decoder_layer, random_states, write_block_case
 
@@ -24,6 +23,9 @@ VARIANTS = {
     "deepseek-v4-hash": ("deepseek-v4", None, {"mlp_layer_types": ["hash_moe", "hash_moe"]}),
     "qwen3-vl": ("qwen3", "qwen3_vl_moe_text", {"head_dim": 32}),
     "kimi-k2.5": ("kimi-k2", None, {}),
+    "lfm2-unbiased": ("lfm2", None, {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    "mistral4": ("mistral4", None, {"n_routed_experts": 16}),
+    "cohere-sigmoid": ("cohere", None, {"expert_selection_fn": "sigmoid", "shared_expert_combination_strategy": "sum"}),
 }
 
 # name: (the wrapper's model type, the rest of its config)
@@ -46,17 +48,10 @@ WRAPPERS = {
 def tiny_model(name, **overrides):
     family, model_type, changes = VARIANTS.get(name, (name.removesuffix("-multimodal"), None, {}))
     usual_type, usual = tiny_models.FAMILIES[family]
-    config = transformers.AutoConfig.for_model(
-        model_type or usual_type, **(tiny_models._COMMON | usual | changes | overrides)
-    )
-    factory = transformers.AutoModelForCausalLM
-    if name in WRAPPERS:
-        wrapper_type, fields = WRAPPERS[name]
-        config = transformers.AutoConfig.for_model(wrapper_type, text_config=config.to_dict(), **fields)
-        factory = transformers.AutoModelForImageTextToText
-    torch.manual_seed(0)
-    model = factory.from_config(config, dtype=torch.bfloat16, experts_implementation="eager").eval()
-    _make_every_part_count(decoder_layer(model, LAYER), config.get_text_config().hidden_size)
+    wrapper = (tiny_models.WRAPPERS | WRAPPERS).get(name)
+    options = {"dtype": torch.bfloat16, "experts_implementation": "eager"}
+    model = tiny_models.new_model(model_type or usual_type, usual | changes | overrides, wrapper, **options)
+    _make_every_part_count(decoder_layer(model, LAYER), model.config.get_text_config().hidden_size)
     return model
 
 
@@ -75,8 +70,19 @@ def _make_every_part_count(layer, hidden):
         block.module.experts.down_proj_bias.data *= 16
 
 
+def _prune(block):
+    """To five experts of 24 neurons, while the config still has eight of 32."""
+    experts, kept = block.experts, [0, 2, 3, 5, 7]
+    block.gate.num_experts = experts.num_experts = len(kept)
+    block.gate.weight.data = block.gate.weight[kept]
+    experts.gate_up_proj.data = experts.gate_up_proj[kept].unflatten(1, (2, -1))[:, :, :24].flatten(1, 2)
+    experts.down_proj.data = experts.down_proj[kept, :, :24]
+
+
 def make(name, folder):
-    model = tiny_model(name.removesuffix("-sharded").removesuffix("-fused"))
+    model = tiny_model(name.removesuffix("-sharded").removesuffix("-fused").removesuffix("-pruned"))
+    if name.endswith("-pruned"):
+        _prune(decoder_layer(model, LAYER).mlp)
     options = {"max_shard_size": "20KB"} if name.endswith("-sharded") else {}
     model.save_pretrained(folder / "checkpoint", save_original_format=not name.endswith("-fused"), **options)
     states = random_states(TOKENS, model.config.get_text_config().hidden_size)

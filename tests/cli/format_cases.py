@@ -38,6 +38,19 @@ RECIPES = {
     "gptq-symmetric": ("qwen3", lambda: packers.gptq(128, symmetric=True)),
     "gptq-asymmetric": ("qwen2", lambda: packers.gptq(32, symmetric=False)),
     "awq": ("mixtral", lambda: packers.awq(64)),
+    "modelopt-fp8-block": ("qwen3", lambda: packers.modelopt("FP8_PB_WO")),
+    "auto-round": ("qwen3", packers.auto_round),
+    "quark-fp8": ("qwen3", lambda: packers.quark("fp8_e4m3", qscheme="per_channel")),
+    "quark-mxfp4": ("qwen3", lambda: packers.quark("fp4", group_size=32)),
+    "quark-int4": ("qwen3", lambda: packers.quark("int4", group_size=64)),
+    "compressed-int8": ("qwen2", lambda: packers.compressed_tensors("W8A8")),
+    "compressed-int8-packed": ("qwen3", lambda: packers.compressed_tensors("W8A16")),
+    "compressed-int3-zp": ("qwen3", lambda: packers.compressed_tensors("W4A16_ASYM", num_bits=3)),
+    "compressed-int4-groups-of-16": ("qwen3", lambda: packers.compressed_tensors("W4A16", group_size=16)),
+    "transformers-fp8-block-64": ("qwen3", lambda: packers.transformers_fp8(weight_block_size=(64, 64))),
+    "gptq-int8": ("qwen3", lambda: packers.gptq(64, symmetric=False, bits=8)),
+    "gptq-int2": ("qwen3", lambda: packers.gptq(32, symmetric=True, bits=2)),
+    "gptq-act-order": ("mixtral", lambda: packers.gptq(32, symmetric=False, reordered=True)),
 }
 
 
@@ -93,6 +106,14 @@ def _recipe(name):
         pack_fp8, config = packers.transformers_fp8(scale_fmt="ue8m0")
         pack = _matrix_by_matrix(packers.deepseek_v4_fp4, pack_fp8)
         return "deepseek-v4", pack, {"quantization_config": config, "expert_dtype": "fp4"}
+    if name in ("down-in-fp8", "one-expert-in-bf16"):
+        (usual, config), (fp8, _) = packers.compressed_tensors("NVFP4"), packers.compressed_tensors("FP8_DYNAMIC")
+        part, odd = ("down_proj", fp8) if name == "down-in-fp8" else ("experts.1.", None)
+        return (
+            "qwen3",
+            lambda key, weights: _matrix_by_matrix(odd if part in key else usual, None)(key, weights),
+            {"quantization_config": config},
+        )
     family, recipe = RECIPES[name]
     pack, config = recipe()
     return family, _matrix_by_matrix(pack, None if config.get("ignore") else pack), {"quantization_config": config}

@@ -110,11 +110,16 @@ def modelopt(algorithm):
         if algorithm == "NVFP4":
             packed, scales, stored["weight_scale_2"] = tensors.NVFP4QTensor.quantize(weights, 16)
             options = {"double_scale": stored["weight_scale_2"], "block_sizes": {-1: 16}}
+        elif algorithm == "FP8_PB_WO":
+            options = {"block_sizes": {-1: 128, -2: 128}}
+            packed, scales = tensors.FP8QTensor.quantize(weights, **options)
         elif algorithm == "MXFP8":
             packed, scales = tensors.MXFP8QTensor.quantize(weights)
         else:
             packed, scales = tensors.FP8QTensor.quantize(weights, axis=None if algorithm == "FP8" else 0)
         stored |= {"weight": packed._quantized_data, "weight_scale": scales.squeeze()}
+        if algorithm == "FP8_PB_WO":
+            stored["weight_scale"] = scales[:, None, :, None]
         return stored, packed.dequantize(scale=scales, **options)
 
     return pack, {"quant_algo": algorithm, "exclude_modules": ["lm_head"]}
@@ -132,26 +137,75 @@ def deepseek_v4_fp4(weights):
     return stored, finegrained_fp8.Fp8Dequantize(None)._dequantize_one(*stored.values(), torch.float32)
 
 
-def _rounded_to_groups(weights, group, symmetric):
-    """Weights on a 4-bit grid, with their scales and zero points [N, K/group]."""
-    groups = weights.float().unflatten(1, (-1, group))
-    scales = (groups.abs().amax(-1) / 7).half().float()
-    zeros = torch.full_like(scales, 8) if symmetric else torch.randint_like(scales, 5, 12)
-    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
+def _rounded_to_groups(weights, group, symmetric, bits=4):
+    """Weights on a grid of integers, with their scales and zero points [N, K/group]."""
+    groups, middle = weights.float().unflatten(1, (-1, group)), 2 ** (bits - 1)
+    scales = (groups.abs().amax(-1) / (middle - 1)).half().float()
+    zeros = (
+        torch.full_like(scales, middle) if symmetric else torch.randint_like(scales, middle * 5 // 8, middle * 3 // 2)
+    )
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 2 * middle - 1)
     return ((codes - zeros[..., None]) * scales[..., None]).flatten(1).half(), scales, zeros
 
 
-def gptq(group, symmetric):
-    module = _owner("auto_gptq.nn_modules.qlinear.qlinear_cuda_old", bare_parents=3)
+def gptq(group, symmetric, bits=4, reordered=False):
+    module = _owner(f"auto_gptq.nn_modules.qlinear.qlinear_cuda{'' if reordered else '_old'}", bare_parents=3)
 
     def pack(weights):
-        rounded, scales, zeros = _rounded_to_groups(weights, group, symmetric)
-        packed = module.QuantLinear(4, group, weights.shape[1], weights.shape[0], bias=False)
-        packed.pack(_linear(rounded), scales, zeros, None)
+        rounded, scales, zeros = _rounded_to_groups(weights, group, symmetric, bits)
+        order = torch.randperm(weights.shape[1]) if reordered else torch.arange(weights.shape[1])
+        packed = module.QuantLinear(bits, group, weights.shape[1], weights.shape[0], bias=False)
+        packed.pack(_linear(rounded[:, order]), scales, zeros, (order // group).int())
         stored = packed.state_dict()
         return stored, packed.float()(torch.eye(weights.shape[1])).T
 
-    return pack, transformers.GPTQConfig(bits=4, group_size=group, sym=symmetric).to_dict()
+    return pack, transformers.GPTQConfig(bits=bits, group_size=group, sym=symmetric, desc_act=reordered).to_dict()
+
+
+def auto_round():
+    config = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4, "group_size": 32}
+    return gptq(32, symmetric=True)[0], config | {"sym": True, "data_type": "int"}
+
+
+def quark(dtype, **settings):
+    """Quark's names and config around other owners' bytes. Its INT4 is AWQ's with the codes in two's complement."""
+
+    def pack(weights):
+        if dtype == "fp8_e4m3":
+            return modelopt("FP8_PER_CHANNEL_PER_TOKEN")[0](weights)
+        if dtype == "fp4":
+            stored, values = deepseek_v4_fp4(weights)
+            return {
+                "weight": stored["weight"].view(torch.uint8),
+                "weight_scale": stored["scale"].view(torch.uint8),
+            }, values
+        stored, values = awq(settings["group_size"])[0](weights)
+        codes, zeros = (stored[name] ^ (0x88888888 - 2**32) for name in ("qweight", "qzeros"))
+        return {"weight": codes, "weight_scale": stored["scales"], "weight_zero_point": zeros}, values
+
+    config = {"quant_method": "quark", "export": {"pack_method": "reorder"}, "exclude": ["lm_head"]}
+    return pack, config | {"global_quant_config": {"weight": {"dtype": dtype, **settings}}}
+
+
+def read_compressed_tensors(config, name, stored, shape):
+    """The weights of the module `name`, as compressed-tensors unpacks them by a checkpoint's own config."""
+    quantization, compressors = _owner("compressed_tensors.quantization"), _owner("compressed_tensors.compressors")
+    model = owner = torch.nn.Module()
+    *parents, leaf = name.split(".")
+    for parent in parents:
+        owner.add_module(parent, torch.nn.Module())
+        owner = owner.get_submodule(parent)
+    owner.add_module(leaf, linear := torch.nn.Linear(shape[1], shape[0], bias=False, dtype=torch.bfloat16))
+    recipe = quantization.QuantizationConfig.model_validate(config)
+    quantization.apply_quantization_config(model, recipe, show_progress=False)
+    compressors.compress_module(linear)
+    assert {key: tensor.shape for key, tensor in linear.state_dict().items()} == {
+        key: tensor.shape for key, tensor in stored.items()
+    }
+    for key, tensor in stored.items():
+        getattr(linear, key).data = tensor
+    compressors.decompress_module(linear)
+    return linear.weight.data
 
 
 def awq(group):

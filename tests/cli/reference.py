@@ -34,12 +34,21 @@ class Block:
         return [torch.arange(len(x))] if self.hashed else []
 
     def route(self, x):
-        bias = [self.module.e_score_correction_bias] if hasattr(self.module, "e_score_correction_bias") else []
+        bias = [
+            getattr(self.module, name)
+            for name in ("e_score_correction_bias", "expert_bias")
+            if hasattr(self.module, name)
+        ]
         results = self.router(x, *bias, *self._token_ids(x))
         if len(results) == 2:  # Llama 4 gives a score for every expert
             weights, ids = results[0].topk(self.router.top_k)
             return ids, weights
-        return results[:2] if results[0].dtype == torch.int64 else (results[2], results[1])
+        return results[:2] if results[0].dtype == torch.int64 else (results[2], results[1] * self._output_scale())
+
+    def _output_scale(self):
+        """What the block does to the routed experts' sum, which `run` counts among the weights."""
+        averages = getattr(self.module, "shared_expert_combination_strategy", None) == "average"
+        return getattr(self.module, "routed_scaling_factor", 1) / (2 if averages else 1)
 
     def output(self, x):
         result = self.module(x[None], *self._token_ids(x))
@@ -48,14 +57,18 @@ class Block:
 
     def near_ties(self, x):
         """The tokens whose experts change when each logit moves by about one BF16 rounding."""
-        chosen = self.route(x)[0].sort().values
-        stored = self.router.weight.data
+        chosen, weights = self.route(x)
+        linear = getattr(self.router, "wg", self.router)
+        stored = linear.weight.data
         changed = torch.zeros(len(x), dtype=torch.bool)
         generator = torch.Generator().manual_seed(0)
         for _ in range(TRIALS):
-            self.router.weight.data = stored * (1 + BF16_STEP * torch.randn(len(stored), 1, generator=generator))
-            changed |= (self.route(x)[0].sort().values != chosen).any(dim=1)
-        self.router.weight.data = stored
+            linear.weight.data = stored * (1 + BF16_STEP * torch.randn(len(stored), 1, generator=generator))
+            other, other_weights = self.route(x)
+            changed |= (other.sort().values != chosen.sort().values).any(dim=1)
+            if hasattr(self.router, "router_jitter_noise"):  # a weight jumps when another logit comes near its own
+                changed |= ((other_weights - weights).abs() > 0.05).any(dim=1)
+        linear.weight.data = stored
         return changed
 
 

@@ -28,11 +28,11 @@ def by_id(tensors):
     return ids, tensors["topk_weights"].gather(1, order)
 
 
-def compare(case, folder, record, *options):
+def compare(case, folder, record, *options, notes=()):
     source, target = case / "input.safetensors", folder / "out.safetensors"
     actual, said = command.run(case / "checkpoint", layer_of(case), source, target, *options)
     expected = load_file(case / "expected.safetensors")
-    assert said == ""
+    assert bool(said) == bool(notes) and all(note in said for note in notes), said
     clear = ~expected["near_ties"]
     record("near ties", f"{int((~clear).sum())} of {len(clear)}")
     assert (~clear).float().mean() <= MOST_NEAR_TIES
@@ -56,7 +56,19 @@ def test_block_matches_transformers(case_folder, tmp_path, record_property, name
 
 @pytest.mark.parametrize("name", cases.LAYOUTS)
 def test_other_layouts_match_transformers(case_folder, tmp_path, record_property, name):
-    compare(case_folder(name), tmp_path, record_property, "--device", "cpu")
+    notes = ["has 5 experts, though the config says 8", "have 24 neurons"] if name.endswith("-pruned") else []
+    compare(case_folder(name), tmp_path, record_property, "--device", "cpu", notes=notes)
+
+
+@pytest.mark.parametrize(("name", "obstacle"), cases.WIDENED.items())
+def test_what_no_kernel_takes_is_widened_to_its_owners_values(case_folder, tmp_path, record_property, name, obstacle):
+    case, note = (
+        case_folder(name),
+        f"layer 1's experts are widened to BF16, since no kernel takes {obstacle}: 589.8 kB in",
+    )
+    compare(case, tmp_path, record_property, "--device", "cpu", notes=[note])
+    group = command.inspect(case / "checkpoint")["layer_groups"][-1]
+    assert group["format"] == {"name": "bf16", "group_size": 0, "widened_from": obstacle}
 
 
 @pytest.mark.parametrize(("device", "kernel"), KERNELS)

@@ -92,3 +92,21 @@ def test_a_missing_tensor_is_named(case_folder, tmp_path):
     tensors = {key: value.clone() for key, value in load_file(checkpoint / "model.safetensors").items() if key != name}
     save_file(tensors, checkpoint / "model.safetensors")
     command.assert_refused(command.call("inspect", checkpoint), name, "missing")
+
+
+def test_what_modelopt_leaves_of_an_fp8_model_is_fp8(folder):
+    quantization = CONFIG["quantization_config"] | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}
+    quantization |= {"ignore": ["*.attn.*", "*.ffn.shared_experts.*"], "modules_to_not_convert": []}
+    changes = {"model_type": "deepseek_v4", "expert_dtype": "fp4", "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    groups = command.inspect(folder)["layer_groups"]
+    assert {(group["format"]["name"], group["shared_format"]["name"]) for group in groups} == {("nvfp4", "fp8")}
+
+
+def test_layers_that_depart_from_the_first_say_how(case_folder):
+    assert "shape          hidden 64, intermediate 32, 8 experts, top 2\nformat" in inspected(case_folder("hunyuan"))
+    assert "limit          0.5; shared expert 0.25\n" in inspected(case_folder("step-3.7"))
+
+
+def inspected(case):
+    return command.call("inspect", case / "checkpoint").stdout

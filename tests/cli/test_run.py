@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -188,7 +189,7 @@ MISTAKES = {
     "huge config": (lambda s: os.truncate(s.config, 1 << 33), "config.json", "limit"),
     "dense model": (lambda s: s.configure(model_type="llama"), "model_type", "llama", "qwen3_moe"),
     "activation": (lambda s: s.configure(hidden_act="situ\n\x1b[0m"), "hidden_act", "situ"),
-    "other width": (lambda s: s.configure(moe_intermediate_size=40), "experts.0.gate_proj.weight", "[40, 64]"),
+    "other width": (lambda s: s.store(s.weights | {DOWN: s.weights[DOWN][:, :24].clone()}), DOWN, "[64, 32]"),
     "no weights": (lambda s: s.file.unlink(), "no safetensors file"),
     "cut weights": (lambda s: os.truncate(s.file, s.file.stat().st_size - 1), "model.safetensors", "truncated"),
     "lfs pointer": (lambda s: s.file.write_text("version 1\noid sha256:0\n"), "model.safetensors", "git lfs pull"),
@@ -233,7 +234,7 @@ def test_a_bad_option_is_named(scene, option):
 
 
 def test_cuda_without_a_gpu_is_refused(scene):
-    assert_refused(scene.call("--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}), "--device cuda")
+    assert_refused(scene.call("--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}), "--device is cuda")
 
 
 def test_the_output_never_replaces_what_was_read(scene):
@@ -241,6 +242,43 @@ def test_the_output_never_replaces_what_was_read(scene):
         before = path.read_bytes()
         scene.assert_refused("--output", path, output=path)
         assert path.read_bytes() == before
+
+
+def test_nor_through_a_link(scene):
+    scene.output.symlink_to(scene.config)
+    assert_refused(scene.call(), "--output", "one of the checkpoint's files")
+    assert json.loads(scene.config.read_text()) == CONFIG
+
+
+def test_a_layer_may_lie_in_more_shards_than_there_are_descriptors(scene):
+    expected, _ = scene.run()
+    scene.shard({name: f"model-{index}.safetensors" for index, name in enumerate(scene.weights)})
+    result = scene.call("--device", "cpu", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (8, 8)))
+    assert result.returncode == 0, result.stderr
+    torch.testing.assert_close(safetensors.torch.load_file(scene.output), expected, rtol=2e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_write_leaves_no_draft(scene, number):
+    scene.give(hidden_states=torch.ones(40_000, H).bfloat16())
+    before = set(scene.folder.iterdir())
+    arguments = command.run_arguments(scene.checkpoint, "1", scene.input, scene.output)
+    with subprocess.Popen([command.PROGRAM, *arguments, "--device", "cpu"]) as process:
+        while process.poll() is None and set(scene.folder.iterdir()) == before:
+            pass
+        process.send_signal(number)
+    assert set(scene.folder.iterdir()) == before | {scene.output}
+
+
+def test_a_name_in_the_hubs_cache_stands_for_its_folder(scene):
+    cached = scene.folder / "hub/models--owner--model"
+    shutil.copytree(scene.checkpoint, cached / "snapshots/abc")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("abc")
+    options = {"env": {"HF_HOME": str(scene.folder)}, "cwd": scene.folder}
+    assert "checked for layers 1" in command.call("inspect", "owner/model", **options).stdout
+    assert command.call(*command.run_arguments("owner/model", 1, scene.input, scene.output), **options).returncode == 0
+    assert_refused(command.call("inspect", "owner/other", **options), "no such model in", "hf download owner/other")
 
 
 def test_an_output_that_cannot_be_written_is_named(scene):

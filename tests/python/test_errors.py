@@ -98,3 +98,11 @@ def test_gradients_are_refused_not_dropped():
             output.sum().backward()
     with pytest.raises(RuntimeError, match="no backward pass"):
         wd.ops.experts_out(x, ids, weights, trained.tensors(), trained.encoded_options, torch.empty_like(x))
+
+
+@pytest.mark.parametrize("part", ["experts", "router", "shared"])
+def test_weights_on_the_meta_device_are_refused(device, part):
+    block = random_block(device)
+    getattr(block, part).to("meta")
+    with pytest.raises(wd.InvalidArgumentError, match=f"{part} is on meta"):
+        block(random_batch(2, device)[0])

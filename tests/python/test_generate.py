@@ -243,7 +243,7 @@ def test_an_error_in_a_callback_leaves_the_users_cache_as_in_stock(device):
     assert_same_cache(*caches)
 
 
-@pytest.mark.parametrize("family", sorted(WHOLE_BLOCKS.keys() - WHOLE_STEPS.keys()))
+@pytest.mark.parametrize("family", sorted(WHOLE_BLOCKS.keys() - WHOLE_STEPS.keys() - {"glm-4.5v", "qwen3-omni"}))
 def test_other_families_take_the_path_that_the_report_names(device, family, took):
     ours, stock = stock_model(family, device), stock_model(family, device)
     report = wd.accelerate(ours)

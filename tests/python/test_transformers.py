@@ -29,7 +29,7 @@ def test_generate_matches_with_the_hook_and_with_whole_blocks(device, family, li
     expected = generated_logits(model)
     weights = copy.deepcopy(model.state_dict())
 
-    if family != "llama4":  # transformers gives it no hook
+    if family not in ("llama4", "step-3.7"):  # transformers gives them no hook
         model.set_experts_implementation("warpdecode")
         assert_same_logits(generated_logits(model), expected)
         assert kinds(library_calls) == {"experts"}
@@ -125,7 +125,7 @@ def test_quantising_matches_the_host_on_the_same_rounded_weights(device, family,
             turn = torch.Tensor.clone if family != "llama4" else lambda tensor: tensor.mT.contiguous()
             stock.get_submodule(name).gate_up_proj.data = turn(torch.cat([gate, up], 1))
             stock.get_submodule(name).down_proj.data = turn(down)
-    assert not any(".experts." in name for name, _ in model.named_parameters())
+    assert any(".experts." in name for name, _ in model.named_parameters()) == (format == "bf16")
     assert_same_logits(generated_logits(model), generated_logits(stock))
     with torch.no_grad():
         for count in (max_tokens(packed=True), max_expert_tokens(4)):
@@ -137,15 +137,10 @@ def test_quantising_matches_the_host_on_the_same_rounded_weights(device, family,
 def test_a_model_in_another_dtype_is_taken_when_a_format_is_named(device, dtype):
     model = tiny_model("mixtral", device, dtype)
     expected = generated_logits(model)
-    assert {entry.replaced for entry in wd.accelerate(model, "bf16").entries} == {"block"}
+    report = wd.accelerate(model, "bf16")
+    assert {entry.replaced for entry in report.entries} == {"block"}
+    assert f"rounded from {dtype} to BF16" in str(report)
     assert_same_logits(generated_logits(model), expected)
-
-
-def test_a_quantised_model_refuses_to_be_saved(tmp_path):
-    model = tiny_model("qwen3")
-    wd.accelerate(model, "fp8")
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path)
 
 
 def test_an_accelerated_model_saves_and_copies_as_before(tmp_path):
@@ -202,13 +197,21 @@ def test_experts_with_a_part_that_the_library_would_skip_are_left():
     assert entries[1].reason == "the experts also use output_norm"
 
 
-def test_a_block_that_departs_from_its_family_keeps_its_router():
-    model = tiny_model("qwen3")
-    for layer in model.model.layers:
-        layer.mlp.gate.norm_topk_prob = False
+def test_each_block_is_checked_against_its_config():
+    model = tiny_model("deepseek-v3", num_hidden_layers=4)
+    model.model.layers[2].mlp.gate.routed_scaling_factor *= 1.01
+    model.model.layers[3].mlp.gate.top_k = 3
     expected = generated_logits(model)
-    assert "gives another answer" in str(wd.accelerate(model))
+    entries = wd.accelerate(model).entries
+    assert [entry.replaced for entry in entries] == ["block", "experts", "block"]
+    assert entries[1].reason == "gate has another routed_scaling_factor than its config gives"
     assert_same_logits(generated_logits(model), expected)
+
+
+def test_a_block_that_departs_from_its_family_keeps_its_router(monkeypatch):
+    model = tiny_model("qwen3")
+    monkeypatch.setattr(torch.nn.functional, "softmax", lambda logits, **_: logits.float().sigmoid() ** -4)
+    assert "gives another answer" in str(wd.accelerate(model))
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,51 @@ _NEMOTRON = {
     "layers_block_type": ["attention", "moe"],
     "moe_shared_expert_intermediate_size": 48,
 }
+_KIMI_LINEAR = {
+    **_LATENT,
+    "num_experts": 8,
+    "num_experts_per_token": 2,
+    "moe_intermediate_size": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_head_dim": 16,
+    "linear_num_heads": 2,
+}
+_MINIMAX_M3 = {
+    **_LOCAL,
+    "head_dim": 32,
+    "rotary_dim": 16,
+    "shared_intermediate_size": 48,
+    "dense_intermediate_size": 32,
+    "swiglu_alpha": 1.5,
+    "swiglu_limit": 1.0,
+}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+_INDEXER |= {"indexer_budget": 16, "indexer_compress_ratio": 2, "hc_count": 2, "hc_lowrank": 8}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}
+_GLM_5_3 = {
+    **_ROUTED,
+    **_LATENT,
+    "qk_rope_head_dim": 0,
+    "mlp_layer_types": ["dense", "sparse"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_head_dim": 16,
+    "linear_num_heads": 2,
+    "index_head_dim": 16,
+    "index_n_heads": 2,
+    "swiglu_limit": 1.0,
+}
+_STEP = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "share_expert_dim": 48,
+    "head_dim": 32,
+    "moe_layers_enum": "0,1",
+    "sliding_window": 16,
+    "moe_router_scaling_factor": 3.0,
+    "swiglu_limits": [0.0, 0.5],
+    "swiglu_limits_shared": [0.0, 0.25],
+}
 
 # name: (model type, config)
 WHOLE_BLOCKS = {
@@ -59,6 +104,21 @@ WHOLE_BLOCKS = {
     "gpt-oss": ("gpt_oss", {**_LOCAL, "head_dim": 32}),
     "nemotron-h": ("nemotron_h", _NEMOTRON),
     "llama4": ("llama4_text", {**_LOCAL, "num_experts_per_tok": 1, "head_dim": 32, "intermediate_size_mlp": 32}),
+    "mistral4": ("mistral4", _DEEPSEEK | _LATENT | {"head_dim": 16}),
+    "mimo-v2": ("mimo_v2_flash", _ROUTED | {"head_dim": 48, "v_head_dim": 32, "num_key_value_heads": 1}),
+    "kimi-linear": ("kimi_linear", _KIMI_LINEAR),
+    "lfm2": ("lfm2_moe", _QWEN | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]}),
+    "ernie-4.5": ("ernie4_5_moe", {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 32, "use_bias": True}),
+    "hunyuan": ("hunyuan_v1_moe", {"num_experts": 8, "moe_topk": [3, 2], "head_dim": 32}),
+    "hunyuan-3": ("hy_v3", _QWEN | {"head_dim": 32}),
+    "cohere": ("cohere2_moe", {"num_experts": 8, "num_shared_experts": 2, "head_dim": 32, "logit_scale": 1.0}),
+    "phi": ("phimoe", _LOCAL | {"router_jitter_noise": 0.1}),
+    "qwen4-exp": ("qwen4_exp_text", _QWEN_SHARED | _LINEAR_ATTENTION | _INDEXER),
+    "minimax-m3": ("minimax_m3_vl_text", _MINIMAX_M3),
+    "glm-4.5v": ("glm4v_moe_text", _DEEPSEEK | {"rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}}),
+    "glm-5.3": ("glm5_next_text", _GLM_5_3),
+    "step-3.7": ("step3p5", _STEP),
+    "qwen3-omni": ("qwen3_omni_moe_text", _QWEN | {"head_dim": 32, "rope_parameters": _MROPE}),
 }
 EXPERTS_ONLY = {
     "nemotron-latent": ("nemotron_h", {**_NEMOTRON, "moe_latent_size": 32}),
@@ -92,22 +152,50 @@ EXPERTS_ONLY = {
 }
 FAMILIES = WHOLE_BLOCKS | EXPERTS_ONLY
 
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2, "image_size": 4}
+_BY_LAYERS = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}
+_BY_DEPTH = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64}
+_AUDIO = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 16}
+OMNI_ENCODERS = {
+    "vision_config": _BY_DEPTH | {"num_position_embeddings": 4, "deepstack_visual_indexes": []},
+    "audio_config": _AUDIO | {"downsample_hidden_size": 8, "output_dim": 64},
+}
+# Families that are released only inside a multimodal model. name: (its model type, the rest of its config)
+WRAPPERS = {
+    "minimax-m3": ("minimax_m3_vl", {"vision_config": _BY_LAYERS, "projector_hidden_size": 16}),
+    "glm-4.5v": ("glm4v_moe", {"vision_config": _BY_DEPTH}),
+    "glm-5.3": ("glm5_next", {"vision_config": _BY_DEPTH | {"projection_intermediate_size": 16}}),
+    "step-3.7": ("step3p7", {"vision_config": _BY_LAYERS}),
+    "qwen3-omni": ("qwen3_omni_moe_thinker", OMNI_ENCODERS | {"vision_start_token_id": 151652}),
+}
+
 NEW_TOKENS = 6
 TOLERANCE = 2e-2
 
 
+def new_model(model_type, fields, wrapper=None, **options):
+    config = transformers.AutoConfig.for_model(model_type, **(_COMMON | fields))
+    factory = transformers.AutoModelForCausalLM.from_config
+    if wrapper is not None:
+        config = transformers.AutoConfig.for_model(wrapper[0], text_config=config.to_dict(), **wrapper[1])
+        factory = transformers.AutoModelForImageTextToText.from_config
+    elif model_type == "mistral4":  # no auto class has it
+        factory = transformers.Mistral4ForCausalLM._from_config
+    torch.manual_seed(0)
+    return factory(config, **options).eval()
+
+
 def tiny_model(family, device="cpu", dtype=torch.bfloat16, **overrides):
     model_type, fields = FAMILIES[family]
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **(_COMMON | fields | overrides))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model = new_model(model_type, fields | overrides, WRAPPERS.get(family), dtype=dtype)
+    config = model.config.get_text_config()
     # Defaults leave some of these zero, and experts so small that nothing would show their errors.
     for name, tensor in model.state_dict().items():
-        if name.endswith(("e_score_correction_bias", "router.bias", "_proj_bias")):
+        if name.endswith(("e_score_correction_bias", "expert_bias", "router.bias", "_proj_bias")):
             tensor.normal_(std=0.1)
         elif name.endswith("tid2eid"):
             tensor.random_(8)
-        elif ".experts." in name or name.endswith((".gate.weight", ".router.weight")):
+        elif ".experts." in name or name.endswith((".gate.weight", ".router.weight", ".wg.weight")):
             tensor.normal_(std=config.hidden_size**-0.5)
     return model.to(device)
 

@@ -1,90 +1,108 @@
-"""Whole MoE blocks in one call. A block keeps its modules and its class's code, which serves prefill and training."""
+"""Whole MoE blocks in one call. A block keeps its modules and its class's code, which runs whenever they differ."""
 
 import dataclasses
-import functools
 import inspect
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import ops
-from .._operands import Matrices, MaybeTensor, flatten, size_obstacle
-from .._views import DTYPES
+from .. import abi, ops
+from .._operands import Matrices, MaybeTensor, flatten, size_obstacle, split_gate_up
+from .._views import DTYPES, FLOATS
 from ..checkpoint import BlockRules
 from ..options import encode, max_tokens
-from .experts import is_packed, is_plain_tensor, runnable_operands
+from . import mixins, stock
+from .experts import NAME, implementation_of, is_packed, runnable_operands
+from .sites import Site
 
-_ROUTER_NAMES = ("gate", "router")
-_SHARED_NAMES = ("shared_expert", "shared_experts")
+Path = tuple[str, ...]
+
+_ROUTER_WEIGHTS = ("gate.weight", "router.weight", "gate.wg.weight")
+_SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
+_SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
 _SHARED_GATE = "shared_expert_gate"
+_OWN_SETTINGS = ("top_k", "num_experts")  # may differ from the config's: the plan takes them from the block
 _CHECK_TOKENS = 7
 _CHECK_TOLERANCE = 0.03
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Where a block keeps its parts, and their encoded options."""
+class Plan(NamedTuple):
+    """What a block was when it was fused, where it keeps its tensors, and their encoded options."""
 
-    router: str
+    snapshot: stock.Snapshot
+    router: tuple[Path | None, ...]  # the weights, the logit bias and the selection bias
+    router_dtype: torch.dtype
     rule: str
     shared: str | None
+    shared_linears: tuple[str, ...]
     shared_options: str
+    shared_gate: bool
+    averages_shared: bool
     # Such a host runs every expert on every token, so it is never the faster way.
     weight_on_input: bool
     returns_pair: bool = False
 
 
-def _is_plain_linear(module: Any) -> bool:
-    """Not an adapter, a shard or a quantised layer, and with no hook that would be skipped."""
-    plain = type(module) is nn.Linear and is_plain_tensor(module.weight)
-    return plain and module.weight.dtype == torch.bfloat16 and not _is_hooked(module)
+def _is_readable(tensor: Any, device: torch.device, dtypes: tuple[torch.dtype, ...] = FLOATS) -> bool:
+    plain = stock.is_plain_tensor(tensor) and tensor.device == device and tensor.dtype in dtypes
+    return plain and tensor.is_contiguous()
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
-
-
-def _shared_tensors(shared: nn.Module) -> list[MaybeTensor] | None:
-    gate, up, down = [getattr(shared, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-    if _is_hooked(shared) or not all(_is_plain_linear(part) for part in (gate or up, up, down)):
-        return None
-
-    def matrices(linear: Any) -> Matrices:
-        if linear is None:
-            return Matrices(None)
-        return Matrices(linear.weight[None], None, None if linear.bias is None else linear.bias[None])
-
-    parts = matrices(gate), matrices(up), matrices(down)
+def _shared_tensors(shared: nn.Module, names: tuple[str, ...], device: torch.device) -> list[MaybeTensor] | None:
+    parts = []
+    for name in names:
+        weight, bias = getattr(shared, name).weight, getattr(shared, name).bias
+        if not _is_readable(weight, device, (torch.bfloat16,)) or not (bias is None or _is_readable(bias, device)):
+            return None
+        if not torch.compiler.is_compiling() and weight.data_ptr() % 4:  # as a file that is mapped may leave it
+            with torch.inference_mode(False):
+                weight.data = weight.data.clone()
+        parts.append(Matrices(weight[None], None, None if bias is None else bias[None]))
+    if len(parts) == 2:
+        inward = split_gate_up(parts[0], False) if names[0] == "gate_up_proj" else (Matrices(None), parts[0])
+        parts = [*inward, parts[1]]
     assert parts[1].weights is not None
-    return None if size_obstacle(*parts[1].weights.shape) else flatten(*parts)
-
-
-def _router_tensors(block: nn.Module, router: nn.Module) -> list[MaybeTensor]:
-    selection_bias = getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None))
-    biases = (getattr(router, "bias", None), selection_bias)
-    return [router.weight, *[None if bias is None else bias.float() for bias in biases]]  # type: ignore[list-item]
+    return None if size_obstacle(*parts[1].weights.shape) else flatten(parts[0], parts[1], parts[2])
 
 
 def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
-    """The block operator's arguments after x, or the reason for none. Read on each call, as modules can be swapped."""
-    router, experts = getattr(block, plan.router), block.get_submodule("experts")
-    if _is_hooked(router) or _is_hooked(experts):
-        return "a hook watches the router or the experts"
-    if router._modules or not is_plain_tensor(getattr(router, "weight", None)):
-        return "the router is not one plain matrix"
-    if router.weight.is_meta:
-        return "the router is offloaded"
+    if changed := stock.difference(block, plan.snapshot):
+        return changed
+    experts: Any = block.experts
+    if not stock.can_skip(experts):
+        return "the experts have a hook, or a forward that is not transformers' own"
+    if implementation_of(experts) not in (None, NAME) and not is_packed(experts):
+        return "the model has another experts implementation"
     routed = runnable_operands(experts, plan.weight_on_input)
     if isinstance(routed, str):
         return routed
-    shared = [] if plan.shared is None else _shared_tensors(getattr(block, plan.shared))
-    gate = getattr(block, _SHARED_GATE, None)
-    if shared is None or not (gate is None or (_is_plain_linear(gate) and gate.bias is None)):
+
+    device = next(tensor for tensor in routed.tensors if tensor is not None).device
+    weights, *biases = [None if path is None else stock.find(block, path) for path in plan.router]
+    if not _is_readable(weights, device, (plan.router_dtype,)):
+        return "the router is not one plain matrix on the experts' device"
+    if not all(bias is None or _is_readable(bias, device) for bias in biases):
+        return "the router's bias is not a plain tensor on the experts' device"
+    router = [weights, *[None if bias is None else bias.float().flatten() for bias in biases]]
+
+    shared = [] if plan.shared is None else _shared_tensors(getattr(block, plan.shared), plan.shared_linears, device)
+    gate: Any = getattr(block, _SHARED_GATE) if plan.shared_gate else None
+    if shared is None or not (gate is None or (_is_readable(gate.weight, device) and gate.bias is None)):
         return "the shared expert is not made of plain BF16 linear layers"
     gate_weights = None if gate is None else gate.weight[0]
-    return _router_tensors(block, router), plan.rule, *routed, shared, plan.shared_options, gate_weights
+    if plan.averages_shared:
+        gate_weights = weights.new_zeros(weights.shape[1])  # type: ignore[union-attr]  # sigmoid(0) is 1/2
+    return router, plan.rule, *routed, shared, plan.shared_options, gate_weights
+
+
+def operands(block: nn.Module) -> tuple[Any, ...] | str:
+    """The block operator's arguments after x, as the block is now, or the reason why its own code must run."""
+    return (
+        _arguments(block, block.warpdecode_plan)
+        if isinstance(block, FusedBlock)
+        else "an MoE block has not been replaced whole"
+    )
 
 
 def _run(hidden_states: Tensor, arguments: tuple[Any, ...]) -> Tensor:
@@ -92,9 +110,7 @@ def _run(hidden_states: Tensor, arguments: tuple[Any, ...]) -> Tensor:
     return y.view(hidden_states.shape)
 
 
-class FusedBlock(nn.Module):
-    """Mixed in ahead of a block's own class."""
-
+class FusedBlock(mixins.Mixin):
     experts: nn.Module
     warpdecode_plan: Plan
 
@@ -104,73 +120,129 @@ class FusedBlock(nn.Module):
 
     def _host_must_run(self, hidden_states: Tensor, arguments: tuple[Any, ...]) -> bool:
         router, _, experts, _, shared, _, shared_gate = arguments
-        return (
-            ops.needs_gradients(hidden_states, *router, *experts, *shared, shared_gate)
-            or (self.training and getattr(self, "jitter_noise", 0) > 0)
-            or (self.warpdecode_plan.returns_pair and _is_hooked(self))
-        )
+        watched = self.warpdecode_plan.returns_pair and (stock.is_hooked(self) or stock.has_own_forward(self))
+        return watched or ops.needs_gradients(hidden_states, *router, *experts, *shared, shared_gate)
 
     def forward(self, hidden_states: Tensor) -> Any:
+        if not isinstance(self, FusedBlock):  # a wrapper kept this method from before `unfuse`
+            return self.__class__.forward(self, hidden_states)
         arguments = "prefill" if self._is_prefill(hidden_states) else _arguments(self, self.warpdecode_plan)
         if isinstance(arguments, str) or self._host_must_run(hidden_states, arguments):
             return super().forward(hidden_states)
         y = _run(hidden_states, arguments)
-        # The second of a pair is for hooks that record the routing, and there are none.
+        # The second of a pair is for whoever records the routing, and nobody does.
         return (y, None) if self.warpdecode_plan.returns_pair else y
 
 
-@functools.cache
-def _fused_class(host: Any) -> type[nn.Module]:
-    return type(f"Warpdecode{host.__name__}", (FusedBlock, host), {})
+def _pristine(block: nn.Module, site: Site) -> nn.Module | None:
+    """What transformers builds from the config now. The library knows the rule of that, and of nothing else."""
+    kind = mixins.host_class(block)
+    layer = {"layer_idx": site.layer} if "layer_idx" in inspect.signature(kind).parameters else {}
+    try:
+        with torch.device("meta"):
+            return kind(site.config, **layer)
+    except (TypeError, AttributeError, LookupError, ValueError):
+        return None
 
 
-def plan_for(block: nn.Module, rules: BlockRules, dtype: torch.dtype) -> Plan | str:
-    if rules.routing is None:
-        return "the library does not have this family's router"
-    if len(inspect.signature(block.forward).parameters) != 1:
-        return "the block takes more than the hidden states"
-    children = {name for name, child in block.named_children() if not isinstance(child, nn.Identity)}
-    router = next((name for name in _ROUTER_NAMES if name in children), None)
-    shared = next((name for name in _SHARED_NAMES if name in children and rules.shared is not None), None)
-    if router is None:
+def _snapshot(pristine: nn.Module, block: nn.Module) -> stock.Snapshot:
+    for name, module in pristine.named_modules():
+        own = stock.find(block, tuple(filter(None, name.split("."))))
+        for key in _OWN_SETTINGS:
+            if hasattr(module, key) and isinstance(getattr(own, key, None), int):
+                setattr(module, key, getattr(own, key))
+    return stock.snapshot(pristine, skip=("experts",))
+
+
+def _plan_for(block: nn.Module, pristine: nn.Module, rules: BlockRules) -> Plan | str:
+    assert rules.routing is not None
+    tensors = {name for name in pristine.state_dict() if not name.startswith("experts.")}
+    weights = next((name for name in _ROUTER_WEIGHTS if name in tensors), None)
+    if weights is None:
         return "the block has no router of its own"
-    if others := children - {"experts", router, shared, _SHARED_GATE}:
+    selection_bias = next((name for name in tensors if name.rpartition(".")[2] in _SELECTION_BIASES), None)
+    holder = weights.removesuffix(".weight")
+    logit_bias = f"{holder}.bias" if "bias" in pristine.get_submodule(holder)._parameters else None
+    shared = next((name for name in _SHARED_NAMES if getattr(pristine, name, None) and rules.shared), None)
+    others = {name.partition(".")[0] for name in tensors - {weights, logit_bias, selection_bias}}
+    if others := others - {shared, _SHARED_GATE}:
         return f"the block also holds {', '.join(sorted(others))}"
-    shared_options = "" if rules.shared is None else encode(dataclasses.replace(rules.shared, format="bf16"))
+
+    snapshot = _snapshot(pristine, block)
+    router = tuple(None if name is None else tuple(name.split(".")) for name in (weights, logit_bias, selection_bias))
+    dtype = getattr(stock.find(block, tuple(weights.split("."))), "dtype", None)
     routing = rules.routing
-    if routing.logit_dtype == "bf16":  # such a family rounds its logits to the model's dtype, whatever that is
+    if routing.scoring != "sparsemixer":  # which takes two whatever it is told
+        routing = dataclasses.replace(
+            routing, top_k=stock.find(pristine, (weights.partition(".")[0], "top_k")) or routing.top_k
+        )
+    if routing.logit_dtype == "bf16" and dtype in FLOATS:  # such a family rounds its logits to the router's dtype
         routing = dataclasses.replace(routing, logit_dtype=DTYPES[dtype].name.lower())
-    plan = Plan(router, encode(routing), shared, shared_options, rules.experts.weight_on_input)
-    arguments = _arguments(block, plan)
-    return arguments if isinstance(arguments, str) else plan
+    linears = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+    return Plan(
+        snapshot=snapshot,
+        router=router,
+        router_dtype=dtype if dtype in FLOATS else torch.bfloat16,
+        rule=encode(routing),
+        shared=shared,
+        shared_linears=tuple(name for name in linears if f"{shared}.{name}.weight" in tensors),
+        shared_options="" if rules.shared is None else encode(dataclasses.replace(rules.shared, format="bf16")),
+        shared_gate=f"{_SHARED_GATE}.weight" in tensors,
+        averages_shared=rules.averages_shared,
+        weight_on_input=rules.experts.weight_on_input,
+    )
 
 
 @torch.no_grad()
-def verified(block: nn.Module, plan: Plan, dtype: torch.dtype) -> Plan | str:
-    """Compares with the block's own code, which may differ from its family's in another release or a custom model."""
-    weight = getattr(block, plan.router).weight
-    x = torch.randn(1, _CHECK_TOKENS, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
-    x = x.to(weight.device, dtype)
+def _verified(block: nn.Module, plan: Plan, dtype: torch.dtype) -> Plan | str:
+    """Compares with the block's own code, which may differ from its family's in another release."""
     arguments = _arguments(block, plan)
-    assert not isinstance(arguments, str)
-    host_forward = super(FusedBlock, block).forward if isinstance(block, FusedBlock) else block.forward
-    training, block.training = block.training, False
+    if isinstance(arguments, str):
+        return arguments
+    weights = arguments[0][0]
+    x = torch.randn(1, _CHECK_TOKENS, weights.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
+    x = x.to(weights.device, dtype)
     try:
-        output = host_forward(x)
-    finally:
-        block.training = training
+        found = _run(x, arguments)
+    except abi.InvalidArgumentError as error:
+        return str(error)
+    output = mixins.host_class(block).forward(block, x)  # type: ignore[attr-defined]
     returns_pair = isinstance(output, tuple)
     expected = (output[0] if returns_pair else output).reshape(x.shape).float()
-    errors = (_run(x, arguments) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
     # The median, because a near-tie may send one token to other experts.
     if not errors.median() <= _CHECK_TOLERANCE:
         return "the block's own code gives another answer than its family's rule"
-    return dataclasses.replace(plan, returns_pair=returns_pair)
+    return plan._replace(returns_pair=returns_pair)
 
 
-def fuse(block: Any, plan: Plan) -> None:
-    if not isinstance(block, FusedBlock):
-        block.__class__ = _fused_class(block.__class__)
+def fuse(block: Any, site: Site, rules: BlockRules, dtype: torch.dtype) -> str | None:
+    """Returns the reason why it cannot, if it cannot."""
+    if rules.routing is None:
+        return "the library does not have this family's router"
+    if stock.has_own_forward(block) or stock.changed_method(block):
+        return "the block has a forward that is not transformers' own"
+    if len(inspect.signature(block.forward).parameters) != 1:
+        return "the block takes more than the hidden states"
+    pristine = _pristine(block, site)
+    plan = "the block cannot be built from its config" if pristine is None else _plan_for(block, pristine, rules)
+    if isinstance(plan, str):
+        return plan
+    modes = {module: module.training for module in block.modules()}
+    block.eval()
+    try:
+        plan = _verified(block, plan, dtype)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if isinstance(plan, str):
+        return plan
+    mixins.mix_in(block, FusedBlock)
     block.warpdecode_plan = plan
-    if hasattr(block, "_old_forward"):  # a device map's hook holds the former class's method
-        block._old_forward = type(block).forward.__get__(block)
+    return None
+
+
+def unfuse(block: nn.Module) -> None:
+    if isinstance(block, FusedBlock):
+        del block.warpdecode_plan
+        mixins.mix_out(block)

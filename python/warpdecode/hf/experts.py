@@ -14,27 +14,65 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import abi, ops
-from .._operands import Matrices, Operands, device_obstacle, flatten, size_obstacle, split_gate_up
+from .._operands import Matrices, MaybeTensor, Operands, device_obstacle, flatten, size_obstacle, split_gate_up
 from .._views import FLOATS
-from ..modules import Experts
 from ..options import ExpertsOptions, encode, max_tokens
+from . import stock
 from .activation import Signature, identify, signature_of
 
 NAME = "warpdecode"
+LACKS_ACTIVATION = "the library lacks this activation"
 
 _SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
 
 
 @functools.cache
-def _cached_options(signature: Signature, gated: bool, interleaved: bool, format: str, on_input: bool) -> str:
+def _cached_options(
+    signature: Signature, gated: bool, interleaved: bool, format: str, group: int, on_input: bool
+) -> str:
     activation = identify(signature, gated, interleaved)
-    return "" if activation is None else encode(ExpertsOptions(format, 0, activation, on_input))
+    return "" if activation is None else encode(ExpertsOptions(format, group, activation, on_input))
 
 
 @torch.compiler.assume_constant_result
-def _options(signature: Signature, gated: bool, interleaved: bool, format: str, on_input: bool) -> str:
-    return _cached_options(signature, gated, interleaved, format, on_input)
+def _options(signature: Signature, gated: bool, interleaved: bool, format: str, group: int, on_input: bool) -> str:
+    return _cached_options(signature, gated, interleaved, format, group, on_input)
+
+
+def inward_name(module: nn.Module) -> str:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+
+
+def is_interleaved(module: nn.Module) -> bool:
+    return not getattr(module, "is_concatenated", True)
+
+
+def options_of(module: nn.Module, format: str, group_size: int, weight_on_input: bool) -> str:
+    """Encoded, with the activation that the module has now. Empty if the library lacks it."""
+    signature, gated = signature_of(module), inward_name(module) == "gate_up_proj"
+    return (
+        ""
+        if signature is None
+        else _options(signature, gated, is_interleaved(module), format, group_size, weight_on_input)
+    )
+
+
+def implementation_of(module: Any) -> str | None:
+    """None for a module that does not ask its config."""
+    name: str | None = module.config._experts_implementation if hasattr(module, "is_concatenated") else None
+    return name
+
+
+def implementation_obstacle(module: nn.Module) -> str | None:
+    name = implementation_of(module)
+    if (
+        name in (None, "eager", NAME)
+        or name not in ALL_EXPERTS_FUNCTIONS
+        or stock.is_stock(ALL_EXPERTS_FUNCTIONS[name])
+    ):
+        return None
+    return f"the experts run in '{name}', which is not one of transformers' implementations"
 
 
 @torch.compiler.assume_constant_result
@@ -42,13 +80,16 @@ def _device_obstacle(device_type: str) -> str:
     return device_obstacle(device_type) or ""
 
 
+def matrices_of(module: nn.Module, weights: Tensor, scales: MaybeTensor, bias: MaybeTensor) -> Matrices:
+    """From tensors in the module's own orientation."""
+    return Matrices(weights.mT if getattr(module, "is_transposed", False) else weights, scales, bias)
+
+
 def _matrices(module: nn.Module, name: str) -> Matrices:
     weights = getattr(module, name)
-    return Matrices(
-        weights.mT if getattr(module, "is_transposed", False) else weights,
-        getattr(module, f"{name}_scale_inv", None) if weights.itemsize == 1 else None,
-        getattr(module, f"{name}_bias", None),
-    )
+    scales = getattr(module, f"{name}_scale_inv", None) if weights.itemsize == 1 else None
+    bias = getattr(module, f"{name}_bias", None) if getattr(module, "has_bias", False) else None
+    return matrices_of(module, weights, scales, bias)
 
 
 def _format_of(module: nn.Module, down: Matrices, intermediate: int) -> str | None:
@@ -62,17 +103,8 @@ def _format_of(module: nn.Module, down: Matrices, intermediate: int) -> str | No
     return None if format in ("mxfp4", "mxfp8") and down.scales.itemsize != 1 else format
 
 
-def _inward_name(module: nn.Module) -> str:
-    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
-
-
-def is_plain_tensor(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and not hasattr(type(tensor), "__tensor_flatten__")
-
-
-def _unknown_parts(module: nn.Module, inward_name: str) -> list[str]:
+def unknown_parts(module: nn.Module, known: list[str]) -> list[str]:
     """Anything here is a step that the library would skip, such as a norm after each expert."""
-    known = ["act_fn", *[name + suffix for name in (inward_name, "down_proj") for suffix in _SUFFIXES]]
     parts = [*module._parameters.items(), *module._buffers.items(), *module._modules.items()]
     unknown = [name for name, part in parts if name not in known and part is not None]
     return unknown or (["a norm on their outputs"] if getattr(module, "has_post_expert_norm", False) else [])
@@ -80,17 +112,20 @@ def _unknown_parts(module: nn.Module, inward_name: str) -> list[str]:
 
 def host_operands(module: nn.Module, weight_on_input: bool = False) -> Operands | str:
     """Views of a transformers experts module's weights, FP16 and FP32 ones included, or the reason for none."""
-    inward_name = _inward_name(module)
-    inward, outward = getattr(module, inward_name, None), getattr(module, "down_proj", None)
+    name = inward_name(module)
+    known = ["act_fn", *[weights + suffix for weights in (name, "down_proj") for suffix in _SUFFIXES]]
+    if others := unknown_parts(module, known):
+        return f"the experts also use {others[0]}"
+    inward, outward = getattr(module, name, None), getattr(module, "down_proj", None)
     if not (isinstance(inward, Tensor) and isinstance(outward, Tensor) and inward.dim() == outward.dim() == 3):
         return "the experts are not held as stacked tensors"
-    if not is_plain_tensor(outward):
+    if not (stock.is_plain_tensor(inward) and stock.is_plain_tensor(outward)):
         return "the weights are sharded, or wrapped by another library"
-    if others := _unknown_parts(module, inward_name):
-        return f"the experts also use {others[0]}"
+    if inward.dtype != outward.dtype or inward.device != outward.device:
+        return "the weights differ in dtype or device"
 
-    gated, interleaved = inward_name == "gate_up_proj", not getattr(module, "is_concatenated", True)
-    fused, down = _matrices(module, inward_name), _matrices(module, "down_proj")
+    gated, interleaved = name == "gate_up_proj", is_interleaved(module)
+    fused, down = _matrices(module, name), _matrices(module, "down_proj")
     gate, up = split_gate_up(fused, interleaved) if gated else (Matrices(None), fused)
     assert up.weights is not None and down.weights is not None
     count, intermediate = up.weights.shape[:2]
@@ -100,15 +135,15 @@ def host_operands(module: nn.Module, weight_on_input: bool = False) -> Operands 
     format = _format_of(module, down, intermediate)
     if format is None:
         return "the weights are quantised in a layout that the library does not read in place"
-    options = _options(signature_of(module), gated, interleaved, format, weight_on_input)
-    return Operands(flatten(gate, up, down), options) if options else "the library lacks this activation"
+    options = options_of(module, format, 0, weight_on_input)
+    return Operands(flatten(gate, up, down), options) if options else LACKS_ACTIVATION
 
 
 def lay_out(module: nn.Module) -> None:
     """Makes K the contiguous axis, once. Shapes and values stay, so the host's own code and files see no change."""
     if torch.compiler.is_compiling():
         return
-    for name in (_inward_name(module), "down_proj"):
+    for name in (inward_name(module), "down_proj"):
         weights = getattr(module, name, None)
         if type(weights) is not nn.Parameter or weights.dtype != torch.bfloat16 or weights.dim() != 3:
             continue
@@ -123,8 +158,8 @@ def lay_out(module: nn.Module) -> None:
 
 def runnable_operands(module: nn.Module, weight_on_input: bool = False) -> Operands | str:
     """What the library can run as it stands, or the reason why it cannot."""
-    if isinstance(module, Experts):
-        return Operands(module.tensors(), module.encoded_options)
+    if hasattr(type(module), "packed_operands"):
+        return module.packed_operands()  # type: ignore[operator]
     lay_out(module)
     operands = host_operands(module, weight_on_input)
     if isinstance(operands, str):
@@ -138,7 +173,7 @@ def runnable_operands(module: nn.Module, weight_on_input: bool = False) -> Opera
 
 
 def is_packed(module: nn.Module) -> bool:
-    weights = module.down.weights if isinstance(module, Experts) else getattr(module, "down_proj", None)
+    weights = stock.find(module, ("down", "weights") if hasattr(type(module), "packed_operands") else ("down_proj",))
     return isinstance(weights, Tensor) and weights.dtype not in FLOATS
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from .. import packed
+from .. import blocks
+from ..sites import sites_of
 from . import graph, modules, origin, plan, slots
 from .decoder import Decoder, Request
 from .whole import WholeDecoder
@@ -41,8 +42,8 @@ def _graph_obstacle(model: Any, cache: Any) -> str | None:
         return f"{model.config._attn_implementation} attention cannot be captured"
     if model.training:
         return "the model is in training mode"
-    for name in packed.experts_modules(model):
-        if isinstance(reason := plan.block_arguments(model.get_submodule(name.rpartition(".")[0])), str):
+    for site in sites_of(model):
+        if isinstance(reason := blocks.operands(model.get_submodule(site.block_name)), str):
             return reason
     return modules.cache_obstacle(cache)
 

@@ -17,7 +17,7 @@ from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
 from ...step.linear import LinearOptions, padded
 from ...step.vectors import vectors
 from .. import blocks
-from ..experts import is_plain_tensor
+from ..stock import is_plain_tensor
 from .dense import PackedLinear
 
 
@@ -166,7 +166,7 @@ class _Reader:
     def mlp(self, layer: nn.Module) -> Mlp | Moe:
         module, norm = getattr(layer, self.family.mlp), self.norm(layer, "post_attention_layernorm")
         if hasattr(module, "experts"):
-            arguments = block_arguments(module)
+            arguments = blocks.operands(module)
             if isinstance(arguments, str):
                 raise _UnfitError(arguments)
             return Moe(norm, arguments)
@@ -202,12 +202,6 @@ class _Reader:
         logits_scale = 1 / self.config.logits_scaling if multiplies else 1.0
         (head,) = self.launches([model.lm_head], self.norm(body, "norm"), x_scale=x_scale, scale=logits_scale)
         return Plan(self.tensor(embedding.weight), body.embedding_multiplier if multiplies else 1, rotary, layers, head)
-
-
-def block_arguments(block: nn.Module) -> tuple[Any, ...] | str:
-    if not isinstance(block, blocks.FusedBlock):
-        return "an MoE block has not been replaced whole"
-    return blocks._arguments(block, block.warpdecode_plan)
 
 
 def read(model: Any) -> Plan | str:
