@@ -55,7 +55,7 @@ typedef struct wd_linear {
   int32_t third_rows;
 
   /* Zero: the matrices' results lie side by side in y. Nonzero: they are the gate and the up matrix of an MLP (for
-   * WD_RELU2 the up matrix alone), and y has the first_rows activations. */
+   * WD_RELU2 the up matrix alone), and y has the first_rows activations. With a gate, that is a multiple of 8. */
   int32_t activated;
   int32_t activation; /* wd_activation; this and the next three as in wd_experts */
   float alpha;

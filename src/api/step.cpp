@@ -6,6 +6,7 @@
 #include "api/status.h"
 #include "base/error.h"
 #include "cuda/attention/plan.h"
+#include "cuda/runtime/step.h"
 #include "ops/attention/validate.h"
 #include "ops/linear/validate.h"
 #include "ops/tensors.h"
@@ -20,8 +21,11 @@ void run(const wd_context& context, const Call& call, int64_t tokens, size_t wor
   require(context.workspace_bytes >= workspace_bytes, "context.workspace_bytes is {}; this call needs {}",
           context.workspace_bytes, workspace_bytes);
   if (workspace_bytes != 0) require_pointer(context.workspace, 16, {"context", "workspace"});
-  if (context.device == WD_DEVICE_CUDA) fail(ErrorKind::kUnsupported, "this call runs only on the CPU");
-  cpu::run(context, call);
+  if (context.device == WD_DEVICE_CUDA) {
+    cuda::run(context, call);
+  } else {
+    cpu::run(context, call);
+  }
 }
 
 }  // namespace

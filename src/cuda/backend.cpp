@@ -56,20 +56,10 @@ class CudaBackend final : public Backend {
   const CallPlan& plan_;
 };
 
-void check_pointers(const Matrix& matrix, const char* name) {
-  require_on_device(matrix.weights.data, name, "weights");
-  require_on_device(matrix.scales.data, name, "scales");
-  require_on_device(matrix.zero_points.data, name, "zero_points");
-  require_on_device(matrix.global_scales.data, name, "global_scales");
-  require_on_device(matrix.bias.data, name, "bias");
-  require_on_device(matrix.exceptions.records.data, name, "exceptions");
-  require_on_device(matrix.exceptions.list, name, "exception_list");
-}
-
 void check_pointers(const Experts& experts, const ExpertsNames& names) {
-  check_pointers(experts.gate, names.gate);
-  check_pointers(experts.up, names.up);
-  check_pointers(experts.down, names.down);
+  require_on_device(experts.gate, names.gate);
+  require_on_device(experts.up, names.up);
+  require_on_device(experts.down, names.down);
   require_on_device(experts.expert_map, names.self, "expert_map");
 }
 
@@ -89,12 +79,6 @@ void check_pointers(const wd_context& context, const Block& block, const Batch& 
   require_on_device(block.router->selection_bias, "router", "selection_bias");
 }
 
-bool capturing(const wd_context& context) {
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status), "checking context.stream");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 }  // namespace
 
 PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
@@ -110,7 +94,6 @@ PlanSummary plan_block(const wd_context& context, const Block& block, int64_t to
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
   Launcher launcher(context);
   const CallPlan plan = plan_on(launcher, context, block, batch.tokens, batch.top_k);
-  // Memory that a graph allocates does not exist yet while it is captured.
   if (!capturing(context)) check_pointers(context, block, batch);
   CudaBackend backend(launcher, plan);
   wd::run_block(backend, block, batch, plan.chunk.tokens, context.workspace);

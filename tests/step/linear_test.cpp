@@ -142,6 +142,8 @@ class LinearSuite : public Conformance {
   }
   // Sizes that only the GPU treats differently are not worth the CPU's time.
   static bool on_gpu() { return variant().device == WD_DEVICE_CUDA; }
+  // The GPU gives a small matrix's tokens to different blocks. One variant gets too many rows for that.
+  static int many_rows(int few) { return variant().overlap_launch ? 1088 + few : few; }
 };
 
 class EachFormat : public LinearSuite {};
@@ -152,7 +154,7 @@ WD_INSTANTIATE(Bf16Linear, each_variant(step_variants()));
 TEST_P(EachFormat, ThreeMatricesWithTailsAndBiases) {
   for (const int tokens : {1, 8, 13, 35}) {
     check_linear({.weights = {.hidden = 296, .global_scales = true, .bias_dtype = WD_BF16},
-                  .rows = {37, 16, 3},
+                  .rows = {many_rows(37), 16, 3},
                   .tokens = tokens});
   }
 }
@@ -160,7 +162,7 @@ TEST_P(EachFormat, ThreeMatricesWithTailsAndBiases) {
 TEST_P(EachFormat, PlainInputAndResidual) {
   for (const int tokens : {2, 9}) {
     check_linear({.weights = {.hidden = 1064, .padding = 4, .offset = 4},
-                  .rows = {33},
+                  .rows = {many_rows(33)},
                   .tokens = tokens,
                   .prologue = false,
                   .residual = true});
@@ -170,7 +172,7 @@ TEST_P(EachFormat, PlainInputAndResidual) {
 TEST_P(EachFormat, GatedMlp) {
   for (const int tokens : {1, 17}) {
     check_linear({.weights = {.hidden = 512, .bias_dtype = WD_F32, .limit = 2},
-                  .rows = {139, 139},
+                  .rows = {many_rows(136), many_rows(136)},
                   .tokens = tokens,
                   .activated = true,
                   .y_dtype = WD_F32});
@@ -184,7 +186,7 @@ TEST_P(EachFormat, RowsOfManyStages) {
 
 TEST_P(EachFormat, ATokensBitsDoNotDependOnItsBatch) {
   const Problem problem({.weights = {.format = format(), .hidden = on_gpu() ? 4352 : 320},
-                         .rows = {21, 16},
+                         .rows = {many_rows(21), 16},
                          .tokens = 70,
                          .y_dtype = WD_F32});
   problem.run(variant(), 0, 70);

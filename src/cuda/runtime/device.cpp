@@ -50,6 +50,22 @@ void require_on_device(const void* pointer, const char* owner, const char* name)
           device);
 }
 
+void require_on_device(const Matrix& matrix, const char* name) {
+  require_on_device(matrix.weights.data, name, "weights");
+  require_on_device(matrix.scales.data, name, "scales");
+  require_on_device(matrix.zero_points.data, name, "zero_points");
+  require_on_device(matrix.global_scales.data, name, "global_scales");
+  require_on_device(matrix.bias.data, name, "bias");
+  require_on_device(matrix.exceptions.records.data, name, "exceptions");
+  require_on_device(matrix.exceptions.list, name, "exception_list");
+}
+
+bool capturing(const wd_context& context) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status), "checking context.stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 int device_count() {
   int count = 0;
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;

@@ -35,6 +35,7 @@ void add_activation(Linear& linear, const wd_linear& given) {
   if (!linear.gated()) return;
   require(given.first_rows == given.second_rows, "linear.first_rows is {}, but an activation's second_rows is {}",
           given.first_rows, given.second_rows);
+  require_multiple(given.first_rows, 8, {"linear", "first_rows"});
   require(linear.matrices[0].scale_dtype == linear.matrices[1].scale_dtype,
           "linear.first.scale_dtype and linear.second.scale_dtype differ");
 }

@@ -1,0 +1,21 @@
+// The kernels behind warpdecode/step.h.
+#pragma once
+
+#include "cuda/attention/plan.h"
+#include "cuda/runtime/launcher.h"
+#include "ops/linear/views.h"
+#include "ops/tokens/views.h"
+
+namespace wd::cuda {
+
+// Leaves the gained sums in scratch.gained, which may be input.normed, and the factors wherever that is not null.
+void launch_norm(Launcher& launcher, const Input& input, const LinearScratch& scratch);
+
+// For a call of up to LinearScratch::kChunkTokens tokens.
+void launch_projection(Launcher& launcher, const LinearCall& call, const LinearScratch& scratch);
+
+void launch_attention(Launcher& launcher, const AttentionCall& call, const AttentionPlan& plan, void* workspace);
+void launch_embed(Launcher& launcher, const EmbedCall& call);
+void launch_argmax(Launcher& launcher, const ArgmaxCall& call);
+
+}  // namespace wd::cuda
