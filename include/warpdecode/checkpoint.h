@@ -89,6 +89,11 @@ WD_API wd_status wd_layer_load(const wd_model* model, int32_t layer, wd_layer** 
  * result has one buffer, "weights", dequantised to BF16 [N,K], and no block. */
 WD_API wd_status wd_matrix_load(const wd_model* model, const char* name, wd_layer** loaded);
 
+/* The same module as it is stored, for wd_linear_forward: buffers "stored.weights", "stored.scales" and so on, as of
+ * one expert, without the bias. If no kernel takes it so, there are no buffers. */
+WD_API wd_status wd_matrix_load_stored(const wd_model* model, const char* name, int32_t* format, int32_t* group_size,
+                                       wd_layer** loaded);
+
 WD_API void wd_layer_free(wd_layer* layer);
 
 /* Ready for wd_block_forward on the CPU. Its sizes and formats are those of the tensors, and every stride is 0. */

@@ -11,7 +11,7 @@ import torch
 
 from . import _structs, abi
 from ._views import storage_dtype
-from .modules import Block, Experts, Router
+from .modules import Block, Experts, Projection, Router
 from .options import Activation, ExpertsOptions, RoutingRule
 
 _ROUTER_TENSORS = ("router.weights", "router.logit_bias", "router.selection_bias")
@@ -154,6 +154,16 @@ class Checkpoint:
         loaded = _Handle(abi.lib.wd_matrix_load, abi.lib.wd_layer_free, self._model, os.fsencode(prefix))
         (matrix,) = _tensors_of(loaded).values()
         return matrix.view(matrix.shape[-2:])
+
+    def load_projection(self, prefix: str) -> tuple[Projection, ExpertsOptions] | None:
+        """The same weight as it is stored, and its format, if a kernel takes that."""
+        format, group_size = ctypes.c_int32(), ctypes.c_int32()
+        arguments = self._model, os.fsencode(prefix), format, group_size
+        tensors = _tensors_of(_Handle(abi.lib.wd_matrix_load_stored, abi.lib.wd_layer_free, *arguments))
+        if not tensors:
+            return None
+        projection = Projection.from_tensors([tensors.get(f"stored.{plane}") for plane in _structs.PLANES])
+        return projection, ExpertsOptions(abi.format_names()[format.value], group_size.value)
 
 
 def _layer_index(layer: int) -> int:

@@ -188,6 +188,21 @@ wd_status wd_matrix_load(const wd_model* model, const char* name, wd_layer** loa
   });
 }
 
+wd_status wd_matrix_load_stored(const wd_model* model, const char* name, int32_t* format, int32_t* group_size,
+                                wd_layer** loaded) {
+  return wd::make_handle(loaded, "loaded", [&] {
+    const ckpt::Plan plan = wd::non_null(model, "model").plan([&](ckpt::Checkpoint& checkpoint) {
+      return ckpt::plan_matrix(model->model, checkpoint, &wd::non_null(name, "name"));
+    });
+    const ckpt::StoredMatrix& matrix = plan.arrays.front().widened.front();
+    wd::non_null(format, "format") = matrix.quantization.format;
+    wd::non_null(group_size, "group_size") = matrix.quantization.group_size;
+    auto result = std::make_unique<wd_layer>();
+    result->arrays = ckpt::load_arrays(ckpt::plan_as_stored(matrix));
+    return result;
+  });
+}
+
 void wd_layer_free(wd_layer* layer) { delete layer; }
 
 const wd_block* wd_layer_block(const wd_layer* layer) {

@@ -39,6 +39,9 @@ LayerPlan plan_layer(const Model& model, Checkpoint& checkpoint, int layer);
 // Any Linear module of the model. Its one array is "weights", in BF16.
 Plan plan_matrix(const Model& model, Checkpoint& checkpoint, const std::string& name);
 
+// The arrays of `matrix` as it is stored, named "stored.weights" and so on. None if no kernel takes it so.
+Plan plan_as_stored(const StoredMatrix& matrix);
+
 // Whether the layer's experts are listed, in files that are there.
 bool has_layer(const Model& model, Checkpoint& checkpoint, int layer);
 

@@ -113,6 +113,13 @@ int64_t stored_bytes(const Matrices& matrices) {
 
 }  // namespace
 
+Plan plan_as_stored(const StoredMatrix& matrix) {
+  Plan plan;
+  if (!matrix.obstacle.empty()) return plan;
+  for (const Role role : {kWeights, kScales, kZeroPoints, kGlobalScales}) add_array(plan, "stored", role, {matrix});
+  return plan;
+}
+
 int64_t add_experts(Plan& plan, Sources& sources, const std::string& owner, const Naming& naming,
                     const MatrixRequest& common, const QuantizationConfig& formats, ExpertSet& set) {
   std::vector<std::string> names;

@@ -116,8 +116,13 @@ def test_a_packed_checkpoint_generates_with_its_experts_packed(device, family, f
     assert model.generation_config.repetition_penalty == 1.25
     for name, tensor in model.named_parameters():
         assert torch.equal(tensor, stock.get_parameter(name)), name
+    if family != "gpt-oss":
+        projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
+        assert {module.stored.format for module in projections} == {format}
+        assert model.warpdecode_report.dense_formats == (format,) and model.warpdecode_report.notes == ()
     stock.float().set_experts_implementation("eager")  # in BF16 it is further from the truth than a whole step is
     assert_same_logits(generated_logits(model), generated_logits(stock))
+    assert family == "gpt-oss" or all(type(module) is not torch.nn.Linear for module in projections)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granite", "deepseek-v3", "nemotron-h", "llama4", "gemma4"])
@@ -177,3 +182,12 @@ def test_bad_checkpoints_are_named(tmp_path):
     save_file({name: tensor.clone() for name, tensor in tensors.items() if name != lost}, packed / "model.safetensors")
     with pytest.raises(wd.Error, match=r"layers\.1\.mlp\.experts\.3\.up_proj"):
         wd.from_pretrained(packed)
+
+
+@torch.no_grad()
+def test_quantised_attention_and_shared_experts_compile_whole(tmp_path):
+    model = wd.from_pretrained(write_checkpoints(tmp_path, "qwen2", "int4")[0])
+    block, x = model.model.layers[0].mlp, torch.randn(1, 3, 128).bfloat16()
+    for module in (block, model.model.layers[0].self_attn.o_proj):
+        assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))
+    assert block.shared_expert.up_proj.stored.format == "int4"

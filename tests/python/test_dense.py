@@ -6,7 +6,7 @@ from stepping import assert_same_output, prompts, scripted, stock_model, twins
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import warpdecode as wd
-from warpdecode.hf.step.dense import PackedLinear
+from warpdecode.hf.dense import PackedLinear
 
 
 def dense_formats(model):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import logging
+import pickle
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from stepping import (
 from tiny_models import WHOLE_BLOCKS
 
 import warpdecode as wd
-from warpdecode.hf.step import decoder, graph
+from warpdecode.hf.step import decoder, graph, whole
 
 WHOLE, GRAPH, STOCK = "whole steps", "CUDA graph", "transformers' own loop"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -165,6 +166,8 @@ def test_other_calls(device, call, took):
 
     assert_same_output(run(ours), run(stock))
     took(way)
+    scripted(ours, prompts(device), 2)
+    took(WHOLE)
 
 
 def test_beam_search_is_transformers_own(device):
@@ -243,7 +246,7 @@ def test_an_error_in_a_callback_leaves_the_users_cache_as_in_stock(device):
     assert_same_cache(*caches)
 
 
-@pytest.mark.parametrize("family", sorted(WHOLE_BLOCKS.keys() - WHOLE_STEPS.keys() - {"glm-4.5v", "qwen3-omni"}))
+@pytest.mark.parametrize("family", sorted(WHOLE_BLOCKS.keys() - WHOLE_STEPS.keys()))
 def test_other_families_take_the_path_that_the_report_names(device, family, took):
     ours, stock = stock_model(family, device), stock_model(family, device)
     report = wd.accelerate(ours)
@@ -273,7 +276,7 @@ def test_copies_threads_and_inference_mode_give_the_same_bits(device, took):
     with torch.inference_mode():
         expected = run(ours)
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        found = threads.map(run, [ours, ours, copy.deepcopy(ours)])
+        found = threads.map(run, [ours, ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))])
         assert all(torch.equal(logits, expected) for logits in found)
     took(WHOLE)
 
@@ -289,3 +292,29 @@ def test_calls_leave_no_memory_behind_and_a_high_limit_takes_none(family):
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert held[1] == held[3]
     assert torch.cuda.max_memory_allocated() < held[3][0] + 2**26
+
+
+@needs_gpu
+def test_a_capture_that_runs_out_of_memory_is_tried_again(monkeypatch):
+    ours, _ = twins("qwen3", "cuda")
+    expected, norm, failures = scripted(ours, prompts("cuda")), whole.norm, [torch.OutOfMemoryError()]
+
+    def fails_once(*arguments):
+        if failures and torch.cuda.is_current_stream_capturing():
+            raise failures.pop()
+        return norm(*arguments)
+
+    monkeypatch.setattr(whole, "norm", fails_once)
+    assert_same_output(scripted(ours, prompts("cuda")), expected, 0)
+    assert not failures
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", WHOLE_BLOCKS)
+def test_the_graph_gives_the_bits_of_the_step_that_it_records(family, monkeypatch):
+    ours = stock_model(family, "cuda")
+    if wd.accelerate(ours).step.kind == "transformers":
+        pytest.skip("this family gets no graph")
+    replayed = scripted(ours, prompts("cuda"), 14)
+    monkeypatch.setattr(graph.Replay, "__call__", lambda self, tokens: self._step(tokens))
+    assert_same_output(replayed, scripted(ours, prompts("cuda"), 14), 0)

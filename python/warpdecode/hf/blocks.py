@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import abi, ops
+from .. import _structs, abi, ops
 from .._operands import Matrices, MaybeTensor, flatten, size_obstacle, split_gate_up
 from .._views import DTYPES, FLOATS
 from ..checkpoint import BlockRules
-from ..options import encode, max_tokens
+from ..options import decode_experts, encode, max_tokens
 from . import mixins, stock
+from .dense import SHARED_NAMES, PackedLinear
 from .experts import NAME, implementation_of, is_packed, runnable_operands
 from .sites import Site
 
@@ -20,7 +21,6 @@ Path = tuple[str, ...]
 
 _ROUTER_WEIGHTS = ("gate.weight", "router.weight", "gate.wg.weight")
 _SELECTION_BIASES = ("e_score_correction_bias", "expert_bias")
-_SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
 _SHARED_GATE = "shared_expert_gate"
 _OWN_SETTINGS = ("top_k", "num_experts")  # may differ from the config's: the plan takes them from the block
 _CHECK_TOKENS = 7
@@ -66,6 +66,21 @@ def _shared_tensors(shared: nn.Module, names: tuple[str, ...], device: torch.dev
     return None if size_obstacle(*parts[1].weights.shape) else flatten(parts[0], parts[1], parts[2])
 
 
+@torch.compiler.assume_constant_result
+def _in_format(options: str, format: str, group_size: int) -> str:
+    return encode(dataclasses.replace(decode_experts(options), format=format, group_size=group_size))
+
+
+def _shared_operands(shared: nn.Module, plan: Plan, device: torch.device) -> tuple[list[MaybeTensor] | None, str]:
+    """A checkpoint's quantised shared expert is read in place. If only a part of it is packed, that part is widened."""
+    parts = [getattr(shared, name) for name in plan.shared_linears]
+    stored = [(part.stored.format, part.stored.group_size) for part in parts if isinstance(part, PackedLinear)]
+    if len(stored) != 3 or any(one != stored[0] for one in stored) or not all(part.runs_on(device) for part in parts):
+        return _shared_tensors(shared, plan.shared_linears, device), plan.shared_options
+    gate, up, down = [part.planes()[: len(_structs.PLANES)] for part in parts]
+    return _structs.joined(gate, up, down, None), _in_format(plan.shared_options, *stored[0])
+
+
 def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
     if changed := stock.difference(block, plan.snapshot):
         return changed
@@ -86,14 +101,14 @@ def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
         return "the router's bias is not a plain tensor on the experts' device"
     router = [weights, *[None if bias is None else bias.float().flatten() for bias in biases]]
 
-    shared = [] if plan.shared is None else _shared_tensors(getattr(block, plan.shared), plan.shared_linears, device)
+    shared, options = ([], "") if plan.shared is None else _shared_operands(getattr(block, plan.shared), plan, device)
     gate: Any = getattr(block, _SHARED_GATE) if plan.shared_gate else None
     if shared is None or not (gate is None or (_is_readable(gate.weight, device) and gate.bias is None)):
         return "the shared expert is not made of plain BF16 linear layers"
     gate_weights = None if gate is None else gate.weight[0]
     if plan.averages_shared:
         gate_weights = weights.new_zeros(weights.shape[1])  # type: ignore[union-attr]  # sigmoid(0) is 1/2
-    return router, plan.rule, *routed, shared, plan.shared_options, gate_weights
+    return router, plan.rule, *routed, shared, options, gate_weights
 
 
 def operands(block: nn.Module) -> tuple[Any, ...] | str:
@@ -163,7 +178,7 @@ def _plan_for(block: nn.Module, pristine: nn.Module, rules: BlockRules) -> Plan 
     selection_bias = next((name for name in tensors if name.rpartition(".")[2] in _SELECTION_BIASES), None)
     holder = weights.removesuffix(".weight")
     logit_bias = f"{holder}.bias" if "bias" in pristine.get_submodule(holder)._parameters else None
-    shared = next((name for name in _SHARED_NAMES if getattr(pristine, name, None) and rules.shared), None)
+    shared = next((name for name in SHARED_NAMES if getattr(pristine, name, None) and rules.shared), None)
     others = {name.partition(".")[0] for name in tensors - {weights, logit_bias, selection_bias}}
     if others := others - {shared, _SHARED_GATE}:
         return f"the block also holds {', '.join(sorted(others))}"

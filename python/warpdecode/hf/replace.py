@@ -8,11 +8,10 @@ from .. import abi
 from ..checkpoint import BlockRules, Checkpoint
 from ..modules import Experts
 from ..options import PACKED_BF16, ExpertsOptions, decode_experts
-from . import blocks, packed, saving, step, stock
+from . import blocks, dense, packed, saving, step, stock
 from .experts import NAME, host_operands, implementation_obstacle, runnable_operands
 from .report import Entry, Report
 from .sites import Site, describe, sites_of
-from .step import dense
 
 
 def _sharded_entry(name: str, experts: Any, target: ExpertsOptions | None) -> Entry:

@@ -1,4 +1,4 @@
-"""Joins in transformers' own load: the library reads packed experts, and widens other quantised layers for it."""
+"""Joins in transformers' own load: the library reads packed experts, and hands it other quantised layers widened."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from .._operands import device_obstacle
 from .._structs import code_bits
 from ..checkpoint import Checkpoint
 from ..options import ExpertsOptions
-from . import packed, saving
+from . import dense, packed, saving
 from .experts import NAME
 from .sites import Site, describe, sites_of
 
@@ -29,7 +29,7 @@ _CACHE_SCALES = ("k_scale", "v_scale")
 class _Widened:
     """A quantised linear layer's weight, which like a safetensors slice is read only when transformers asks."""
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str, sizes: list[int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, sizes: dict[str, int]) -> None:
         self._checkpoint, self._prefix, self._sizes = checkpoint, prefix, sizes
 
     def get_dtype(self) -> str:
@@ -37,7 +37,7 @@ class _Widened:
 
     def __getitem__(self, index: Any) -> Tensor:
         matrix = self._checkpoint.load_matrix(self._prefix)
-        self._sizes.append(matrix.nbytes)
+        self._sizes[self._prefix] = matrix.nbytes
         return matrix[index]
 
 
@@ -74,7 +74,7 @@ class Load(QuantizationConfigMixin):
         self._slices: dict[str, Any] | None = None
         self._checkpoints: dict[int, Checkpoint] = {}
         self._waiting: list[tuple[Site, int, nn.Module]] = []
-        self._widened_bytes: list[int] = []
+        self._widened_bytes: dict[str, int] = {}
         self._was_asked = False
 
     def __deepcopy__(self, _: Any) -> "Load":
@@ -191,11 +191,14 @@ class Load(QuantizationConfigMixin):
             raise abi.UnsupportedError(
                 "this release of transformers loads weights in a way that warpdecode cannot join"
             )
+        if self._widened_bytes:  # before the experts come, so that the peak of memory is the model's final size
+            for name in dense.keep_as_stored(model, next(iter(self._checkpoints.values())), self._widened_bytes):
+                del self._widened_bytes[name]
         if self._waiting:
             for waiting in logging.tqdm(self._waiting, desc="Loading experts"):
                 self._load_experts(model, *waiting)
             model._weight_conversions = None  # those that the load used leave out the experts', which saving needs
-        if sizes := self._widened_bytes:
+        if sizes := self._widened_bytes.values():
             self.notes.append(f"{len(sizes)} quantised linear layers were widened to BF16: {sum(sizes) / 1e6:.1f} MB")
         saving.follow_packing(model)
 

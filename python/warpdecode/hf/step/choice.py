@@ -115,7 +115,7 @@ def _whole_decoder(model: Any, request: Request) -> Decoder | str:
 
 
 def decoder_for(model: Any, request: Request) -> tuple[Decoder | None, Path]:
-    obstacle = origin.mode_obstacle(model.device) or _request_obstacle(model, request) or origin.obstacle(model)
+    obstacle = origin.mode_obstacle(model.device) or origin.obstacle(model) or _request_obstacle(model, request)
     if obstacle:
         return None, Path("transformers", obstacle)
     whole = _whole_decoder(model, request)

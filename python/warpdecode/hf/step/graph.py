@@ -17,6 +17,9 @@ log = logging.getLogger("warpdecode")
 # torch's random generator cannot be used while any thread captures, so sampling takes this lock too.
 CAPTURE = threading.RLock()
 
+# torch aborts if a pool is destroyed before its graph, and a capture that the driver has refused never lets go.
+_in_use: list[Any] = []
+
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -61,28 +64,60 @@ class HostWatch(TorchDispatchMode):
         return result
 
 
+class _Graph:
+    """One step, captured with a pool of its own, which goes back to the device with it.
+
+    Not by `torch.cuda.graph`, which would wait for the prefill and empty the allocator's cache.
+    """
+
+    def __init__(self, step: Callable[[Tensor], Tensor], tokens: Tensor, uses_blas: bool) -> None:
+        self.tokens, self.graph = torch.empty_like(tokens), torch.cuda.CUDAGraph()
+        self.pool: Any = torch.cuda.MemPool() if torch.cuda.get_allocator_backend() == "native" else None
+        self.result: Any = None
+        with CAPTURE, torch.cuda.stream(_stream(tokens.device, "capture")):
+            if uses_blas:
+                torch.cuda.current_blas_handle()  # or its workspace would pin the pool
+            _in_use.append(self.pool)
+            with torch.inference_mode(False):  # this makes tensors for the generator, which later captures write to
+                self.graph.capture_begin(getattr(self.pool, "id", None), capture_error_mode="thread_local")
+            try:
+                self.result = step(self.tokens)
+            finally:
+                self.graph.capture_end()
+                if self.result is None:
+                    self.free()
+
+    def free(self) -> None:
+        with CAPTURE:
+            self.graph.reset()
+            _in_use.remove(self.pool)
+            self.result = self.pool = None
+
+
 class Replay:
     """Calls `step(tokens)`, on a GPU from a graph. Its result is overwritten by the next call.
 
-    With `try_first`, the first call runs the step itself: that sets up the libraries it uses, and shows whether it can
-    be captured.
+    A step that `runs_torch` is first run as it is: that sets up the libraries it uses, and shows whether it can be
+    captured.
     """
 
-    def __init__(self, step: Callable[[Tensor], Tensor], device: torch.device, try_first: bool) -> None:
-        self._step, self._device, self._untried = step, device, try_first
+    def __init__(self, step: Callable[[Tensor], Tensor], device: torch.device, runs_torch: bool) -> None:
+        self._step, self._device, self._runs_torch, self._untried = step, device, runs_torch, runs_torch
         self._captures = device.type == "cuda"
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: _Graph | None = None
 
     def __call__(self, tokens: Tensor) -> Tensor:
+        tokens = tokens.to(self._device)
         if self._untried:
-            return self._try(tokens.to(self._device))
+            return self._try(tokens)
         if not self._captures:
-            return self._step(tokens.to(self._device))
+            return self._step(tokens)
         with torch.cuda.device(self._device):
-            graph = self._graph or self._capture(tokens)
-            self._tokens.copy_(tokens)
-            graph.replay()
-        return self._result
+            self._graph = self._graph or self._capture(tokens)
+            self._graph.tokens.copy_(tokens)
+            self._graph.graph.replay()
+        result: Tensor = self._graph.result
+        return result
 
     def _try(self, tokens: Tensor) -> Tensor:
         self._untried = False
@@ -93,26 +128,13 @@ class Replay:
             self._captures = False
         return result
 
-    def _capture(self, tokens: Tensor) -> torch.cuda.CUDAGraph:
-        """Not `torch.cuda.graph`, which would wait for the prefill and empty the allocator's cache."""
-        self._tokens = torch.empty_like(tokens, device=self._device)
-        self._pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
-        with CAPTURE, torch.cuda.stream(_stream(self._device, "capture")):
-            torch.cuda.current_blas_handle()  # or its workspace would pin the pool
-            with torch.inference_mode(False):  # this makes tensors for the generator, which later captures write to
-                graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            try:
-                self._result = self._step(self._tokens)
-            finally:
-                graph.capture_end()
-        self._graph = graph
-        return graph
+    def _capture(self, tokens: Tensor) -> _Graph:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return _Graph(self._step, tokens, self._runs_torch)
+        torch.cuda.empty_cache()  # which the allocator cannot do during a capture
+        return _Graph(self._step, tokens, self._runs_torch)
 
     def close(self) -> None:
-        """Hands the graph's memory back to the device."""
         if self._graph is not None:
             torch.cuda.current_stream(self._device).synchronize()
-            with CAPTURE:
-                del self._result
-                self._graph = None
-                del self._pool
+            self._graph.free()

@@ -17,8 +17,8 @@ from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
 from ...step.linear import LinearOptions, padded
 from ...step.vectors import vectors
 from .. import blocks
+from ..dense import PackedLinear
 from ..stock import is_plain_tensor
-from .dense import PackedLinear
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,33 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ... import _pack, ops
-from ..._operands import MaybeTensor, device_obstacle
-from ...modules import Projection, quantize
-from ...options import PACKED_BF16, ExpertsOptions, encode
-from ...step import linear
+from .. import _pack, ops
+from .._operands import MaybeTensor, device_obstacle
+from ..checkpoint import Checkpoint
+from ..modules import Projection, quantize
+from ..options import PACKED_BF16, ExpertsOptions, encode
+from ..step import linear
 
 # The library reads the matrix again for every 64 tokens. Beyond this it is faster to widen it for torch's GEMM.
 _MOST_TOKENS = 256
 _ATTENTION_NAMES = ("self_attn", "linear_attn")
+SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
+
+
+def _widened(projection: Projection, encoded_options: str) -> Tensor:
+    return ops.dequantize(projection.tensors(), encoded_options, False)[0]
 
 
 class PackedLinear(nn.Linear):
     """Becomes a plain nn.Linear again as soon as anything asks for `weight`, which may then be written or trained."""
 
+    warpdecode_host = nn.Linear
     packed: Projection
     stored: ExpertsOptions
     _encoded: tuple[str, str]
@@ -40,11 +47,11 @@ class PackedLinear(nn.Linear):
         bias = None if self.bias is None else self.bias[None]
         return linear.padded([weights, scales, zero_points, global_scales, bias, *exceptions])
 
-    def is_bf16(self) -> bool:
-        return self._weight_form.dtype == torch.bfloat16
+    def runs_on(self, device: torch.device) -> bool:
+        return self._weight_form.dtype == torch.bfloat16 and self._weight_form.device == device
 
     def widened(self) -> Tensor:
-        return ops.dequantize(self.packed.tensors(), self._encoded[0], False)[0].to(self._weight_form.dtype)
+        return _widened(self.packed, self._encoded[0]).to(self._weight_form.dtype)
 
     def unpack(self) -> None:
         with torch.inference_mode(False):
@@ -53,12 +60,10 @@ class PackedLinear(nn.Linear):
         self.__class__ = nn.Linear  # type: ignore[assignment]
         self._parameters = {"weight": weight, **self._parameters}
 
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        self._trains = requires_grad
-        return super().requires_grad_(requires_grad)
-
     def forward(self, x: Tensor) -> Tensor:
-        is_plain = x.dtype == torch.bfloat16 and self.is_bf16() and not torch.is_autocast_enabled(x.device.type)
+        if not isinstance(self, PackedLinear):  # a wrapper kept this method from before `unpack`
+            return nn.Linear.forward(self, x)
+        is_plain = x.dtype == torch.bfloat16 and self.runs_on(x.device) and not torch.is_autocast_enabled(x.device.type)
         if not is_plain or x.numel() > _MOST_TOKENS * self.in_features or ops.needs_gradients(x, self.bias):
             return nn.functional.linear(x, self.widened(), self.bias)
         y, _ = linear.operator(x.reshape(-1, x.shape[-1]), self.planes(), self._encoded[1])
@@ -95,12 +100,16 @@ def can_hold(module: Any) -> bool:
     return weight.dtype == torch.bfloat16 and not device_obstacle(weight.device.type) and weight.shape[1] % 8 == 0
 
 
-def _candidates(model: Any) -> Iterator[Any]:
-    for name, module in model.named_modules():
-        *owners, leaf = name.split(".")
-        is_dense_mlp = owners[-1:] == ["mlp"] and leaf in ("gate_proj", "up_proj", "down_proj")
-        if is_dense_mlp or (owners and owners[-1] in _ATTENTION_NAMES) or module is model.get_output_embeddings():
-            yield module
+def _is_dense(model: Any, name: str, module: nn.Module) -> bool:
+    owner, leaf = f".{name}".split(".")[-2:]
+    is_mlp = owner == "mlp" and leaf in ("gate_proj", "up_proj", "down_proj")
+    return is_mlp or owner in _ATTENTION_NAMES or module is model.get_output_embeddings()
+
+
+def _tied(model: nn.Module) -> set[int]:
+    """The ids of parameters that a copy would part from their other uses."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {address for address, count in uses.items() if count > 1}
 
 
 def target(format: str | None, dense_format: str | None, group_size: int) -> ExpertsOptions | None:
@@ -111,10 +120,9 @@ def target(format: str | None, dense_format: str | None, group_size: int) -> Exp
 
 @torch.no_grad()
 def convert(model: Any, stored: ExpertsOptions) -> None:
-    """A matrix at a time. Tied weights stay, as a copy would part them. Packing leaves what is smaller already."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    tied = {address for address, count in uses.items() if count > 1}
-    for module in list(_candidates(model)):
+    """A matrix at a time. Packing leaves those that are quantised already."""
+    tied = _tied(model)
+    for module in [module for name, module in model.named_modules() if _is_dense(model, name, module)]:
         if isinstance(module, PackedLinear) and module.stored != stored and stored.format != PACKED_BF16:
             module.unpack()
         if stored.format == "bf16" or not can_hold(module) or id(module.weight) in tied:
@@ -124,6 +132,22 @@ def convert(model: Any, stored: ExpertsOptions) -> None:
             install(module, quantize(weights, stored.format, stored.group_size), stored)
         elif _pack.takes_columns(module.in_features) and (packing := _pack.measure_packing(weights)).gains:
             install(module, Projection.from_tensors(_pack.pack(weights, packing)), stored)
+
+
+@torch.no_grad()
+def keep_as_stored(model: Any, checkpoint: Checkpoint, widened: Collection[str]) -> list[str]:
+    """Gives the layers that were `widened` for transformers' load their stored form back. Returns their names."""
+    kept, tied = [], _tied(model)
+    for name, module in list(model.named_modules()):
+        is_shared = name.rpartition(".")[0].endswith(SHARED_NAMES)
+        if name not in widened or not (is_shared or _is_dense(model, name, module)):
+            continue
+        found = checkpoint.load_projection(name) if can_hold(module) and id(module.weight) not in tied else None
+        # transformers may have permuted or split what it loaded.
+        if found and torch.equal(_widened(found[0].to(module.weight.device), encode(found[1])), module.weight):
+            install(module, *found)
+            kept.append(name)
+    return kept
 
 
 def formats(model: nn.Module) -> tuple[str, ...]:
