@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <iostream>
 #include <memory>
 
@@ -14,10 +15,38 @@ struct Request {
   bool json = false;
 };
 
+std::unique_ptr<measure::Device> open_device(const bench::Settings& settings) {
+  return settings.device == WD_DEVICE_CUDA ? measure::open_cuda() : measure::open_cpu(settings.threads);
+}
+
+int run_steps(const Request& request) {
+  const bench::StepSettings settings = bench::step_settings_of(request.options);
+  std::vector<bench::StepModel> models;
+  for (const bench::Layer& layer : bench::layers_of(request.options)) {
+    models.push_back(bench::step_model_of(request.options, layer));
+  }
+  const auto device = open_device(settings);
+  std::ostream& table = request.json ? std::cerr : std::cout;
+  table << device->name() << "\n" << std::flush;
+  std::vector<bench::StepRow> rows;
+  for (const bench::StepModel& model : models) {
+    const size_t first = rows.size();
+    bench::run_step(*device, model, settings, [&](const bench::StepRow& row) {
+      table << (rows.size() == first ? bench::table_heading(row) : "") << bench::table_line(row) << std::flush;
+      rows.push_back(row);
+    });
+  }
+  if (request.json) std::cout << bench::json_report(device->name(), settings, rows);
+  if (std::ranges::all_of(rows, [](const bench::StepRow& row) { return row.passed.value_or(true); })) return 0;
+  std::cerr << "warpdecode: in the rows marked FAILED the logits are not finite, or change when launches overlap\n";
+  return 1;
+}
+
 int run_bench(const Request& request) {
+  if (request.options.step) return run_steps(request);
   const std::vector<bench::Layer> layers = bench::layers_of(request.options);
   const bench::Settings settings = bench::settings_of(request.options);
-  const auto device = settings.device == WD_DEVICE_CUDA ? measure::open_cuda() : measure::open_cpu(settings.threads);
+  const auto device = open_device(settings);
 
   // The table grows a row at a time, and so shows the progress.
   std::ostream& table = request.json ? std::cerr : std::cout;
@@ -42,6 +71,11 @@ Action declare(Arguments& arguments) {
   declare_layer(arguments, options);
   arguments.add("--block", options.block, "Include the router and the shared expert");
   arguments.add("--route", options.route, "Time the router alone, against the floor of its own bytes");
+  arguments.add("--step", options.step, "Time a whole decode step, from the embedding to the argmax");
+  arguments.add("--context", options.contexts, "With --step: a list of the sequences' lengths");
+  arguments.add("--dense-format", options.dense_format,
+                "With --step: of attention and dense MLPs (default: the model's own)");
+  arguments.add("--layers", options.layers, "With --step: how many (default: as many as fit)");
   arguments.add("--tokens", options.tokens, "A list of batch sizes");
   arguments.add("--routing", options.routings, "uniform, skewed (Zipf, exponent 1) or both");
   arguments.add("--device", options.device, "auto, cpu or cuda");
@@ -58,7 +92,7 @@ Action declare(Arguments& arguments) {
   return [request] { return run_bench(*request); };
 }
 
-const Command kBench("bench", "Time a layer against the memory floor, and check its output", declare);
+const Command kBench("bench", "Time a layer or a whole step against the memory floor, and check its output", declare);
 
 }  // namespace
 }  // namespace wd

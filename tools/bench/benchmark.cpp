@@ -12,7 +12,6 @@
 #include "measure/statistics.h"
 
 namespace wd::bench {
-namespace {
 
 wd_context context_of(const Settings& settings, const Variant& variant) {
   wd_context context{};
@@ -25,6 +24,8 @@ wd_context context_of(const Settings& settings, const Variant& variant) {
   context.tuning = variant.tuning.empty() ? nullptr : variant.tuning.c_str();
   return context;
 }
+
+namespace {
 
 template <class Pool>
 class Timer {

@@ -76,6 +76,9 @@ struct Row {
   wd_plan plan{};
 };
 
+// With no stream and no workspace.
+wd_context context_of(const Settings& settings, const Variant& variant);
+
 // Throws for sizes that the library does not take.
 void check_sizes(const Model& model);
 

@@ -78,11 +78,11 @@ class Distributions {
 
 }  // namespace
 
-ExpertsLayout::ExpertsLayout(const wd_experts& rules, bool biases, size_t count)
+ExpertsLayout::ExpertsLayout(const wd_experts& rules, bool biases, size_t count, bool up_alone)
     : rules_(rules), biases_(biases), count_(count) {
-  if (rules.activation != WD_RELU2) add_projection(0);
+  if (rules.activation != WD_RELU2 && !up_alone) add_projection(0);
   add_projection(1);
-  add_projection(2);
+  if (!up_alone) add_projection(2);
 }
 
 wd_matrices ExpertsLayout::matrices_of(size_t projection, int experts) const {

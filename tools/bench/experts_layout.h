@@ -36,8 +36,9 @@ class ExpertsLayout {
     size_t expert_bytes;
   };
 
-  // `rules` has sizes, format and activation. `count` may be many layers' experts.
-  ExpertsLayout(const wd_experts& rules, bool biases, size_t count);
+  // `rules` has sizes, format and activation. `count` may be many layers' experts. The up matrix alone stands for a
+  // dense one.
+  ExpertsLayout(const wd_experts& rules, bool biases, size_t count, bool up_alone = false);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
   [[nodiscard]] double expert_bytes() const;  // after fill(), with an expert's share of the exception lists

@@ -29,12 +29,15 @@ std::vector<std::string> split(std::string_view list) {
   return items;
 }
 
-int token_count(const std::string& word) {
-  int count = 0;
-  const char* end = word.data() + word.size();
-  require(std::from_chars(word.data(), end, count).ptr == end && count >= 1 && count <= kMaxTokens,
-          "--tokens has '{}'; it takes whole numbers from 1 to {}", word, kMaxTokens);
-  return count;
+std::vector<int> counts_of(const std::string& list, const char* flag, int most) {
+  std::vector<int> counts;
+  for (const std::string& word : split(list)) {
+    int& count = counts.emplace_back();
+    const char* end = word.data() + word.size();
+    require(std::from_chars(word.data(), end, count).ptr == end && count >= 1 && count <= most,
+            "{} has '{}'; it takes whole numbers from 1 to {}", flag, word, most);
+  }
+  return counts;
 }
 
 std::vector<Routing> routings_of(const std::string& list) {
@@ -145,10 +148,13 @@ Settings settings_of(const Options& options) {
   require(!options.route || !options.block, "--route times the router alone, so it cannot go with --block");
   require(!options.route || options.routings == "uniform", "--routing is '{}', but --route's tokens are always uniform",
           options.routings);
+  require(
+      options.step || (options.contexts == Options().contexts && options.dense_format.empty() && options.layers == 0),
+      "--context, --dense-format and --layers need --step");
   Settings settings;
   settings.device = device_named(options.device);
   settings.threads = options.threads;
-  for (const std::string& word : split(options.tokens)) settings.tokens.push_back(token_count(word));
+  settings.tokens = counts_of(options.tokens, "--tokens", kMaxTokens);
   settings.routings = routings_of(options.routings);
   settings.variants = variants_of(options);
   if (settings.device == WD_DEVICE_CPU) settings.repeats = kCpuRepeats;
@@ -160,6 +166,27 @@ Settings settings_of(const Options& options) {
   settings.seed = static_cast<uint32_t>(options.seed);
   settings.weights_file = options.weights_file;
   return settings;
+}
+
+StepModel step_model_of(const Options& options, const Layer& layer) {
+  StepModel model{layer.name, layer.model, decoder_of(layer.name, layer.model)};
+  checkpoint::Quantization& dense = model.decoder.format;
+  if (layer.model.experts.format == WD_FORMAT_BF16_PACKED) dense = {WD_FORMAT_BF16_PACKED};
+  if (!options.dense_format.empty()) {
+    const auto found = std::ranges::find(all_formats(), options.dense_format, &FormatInfo::name);
+    require(found != all_formats().end(), "--dense-format is '{}'; it takes {}", options.dense_format, format_names());
+    dense = {found->id, found->block_columns == kCallersGroup ? options.group_size : 0};
+  }
+  if (dense.format == WD_FORMAT_BF16_PACKED) model.head_format = WD_FORMAT_BF16_PACKED;
+  require(options.layers >= 0 && options.layers <= model.decoder.layers, "--layers is {}; it must be from 1 to {}",
+          options.layers, model.decoder.layers);
+  return model;
+}
+
+StepSettings step_settings_of(const Options& options) {
+  require(!options.block && !options.route && options.tensor_parallel == 1 && options.routings == "uniform",
+          "--step times a whole model on one device, so it takes no --block, --route, --tensor-parallel or --routing");
+  return {settings_of(options), counts_of(options.contexts, "--context", kMaxContext), options.layers};
 }
 
 std::string preset_list() {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bench/benchmark.h"
+#include "bench/step_benchmark.h"
 
 namespace wd::bench {
 
@@ -25,9 +26,13 @@ struct Options {
   std::string kernels = "auto";
   std::vector<std::string> tunings;
   std::string batch_invariant = "off";
+  std::string contexts = "256";
+  std::string dense_format;
+  int layers = 0;
   int threads = 0;
   int replays = 0;
   int seed = 0;
+  bool step = false;
   bool block = false;
   bool route = false;
   bool overlap_launch = false;
@@ -36,6 +41,9 @@ struct Options {
 
 std::vector<Layer> layers_of(const Options& options);
 Settings settings_of(const Options& options);
+
+StepModel step_model_of(const Options& options, const Layer& layer);
+StepSettings step_settings_of(const Options& options);
 
 std::string preset_list();  // "qwen3-30b, ..."
 

@@ -29,6 +29,34 @@ const char* scope_name(const Settings& settings) {
   return settings.whole_block ? "whole block" : "routing supplied";
 }
 
+std::string variant_name(const Variant& variant) {
+  return kKernelNames.at(variant.kernel) + (variant.tuning.empty() ? "" : " " + variant.tuning) +
+         (variant.batch_invariant ? " invariant" : "");
+}
+
+std::string text_of(const Json& report) { return report.dump(1, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+Json json_of(const StepRow& row) {
+  Json json{{"model", row.model.name},
+            {"layers", row.layers},
+            {"model_layers", row.model.decoder.layers},
+            {"format", wd_format_name(row.model.blocks.experts.format)},
+            {"dense_format", wd_format_name(row.model.decoder.format.format)},
+            {"head_format", wd_format_name(row.model.head_format)},
+            {"tokens", row.tokens},
+            {"context", row.context},
+            {"kernel", kKernelNames.at(row.variant.kernel)},
+            {"tuning", row.variant.tuning},
+            {"batch_invariant", row.variant.batch_invariant},
+            {"distinct_experts", row.distinct_experts},
+            {"bytes", row.bytes},
+            {"milliseconds", row.milliseconds},
+            {"spread", row.spread},
+            {"floor_milliseconds", row.floor_milliseconds}};
+  if (row.passed) json["passed"] = *row.passed;
+  return json;
+}
+
 Json json_of(const Row& row) {
   const wd_experts& experts = row.layer.model.experts;
   Json json{{"model", row.layer.name},
@@ -80,9 +108,7 @@ std::string table_heading(const Layer& layer, const Settings& settings) {
 
 std::string table_line(const Row& row) {
   const std::string start = fmt::format("{:<7} {:6}", routing_name(row.routing), row.tokens);
-  const std::string variant = kKernelNames.at(row.variant.kernel) +
-                              (row.variant.tuning.empty() ? "" : " " + row.variant.tuning) +
-                              (row.variant.batch_invariant ? " invariant" : "") + plan_words(row.plan);
+  const std::string variant = variant_name(row.variant) + plan_words(row.plan);
   if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
   const Timing& timing = *row.timing;
   const std::string router = timing.router_microseconds ? fmt::format(" {:9.1f}", *timing.router_microseconds) : "";
@@ -104,7 +130,31 @@ std::string json_report(const std::string& device_name, const Settings& settings
               {"rows", Json::array()}};
   if (!settings.weights_file.empty()) report["weights"] = settings.weights_file;
   for (const Row& row : rows) report["rows"].push_back(json_of(row));
-  return report.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return text_of(report);
+}
+
+std::string table_heading(const StepRow& first_row) {
+  const StepModel& model = first_row.model;
+  return fmt::format("\n{}, a whole step through {} of {} layers: experts {}, attention {}, head {}\n", model.name,
+                     first_row.layers, model.decoder.layers, wd_format_name(model.blocks.experts.format),
+                     wd_format_name(model.decoder.format.format), wd_format_name(model.head_format)) +
+         fmt::format("{:>6} {:>8} {:>8} {:>8} {:>9} {:>9} {:>9} {:>8}  kernel\n", "tokens", "context", "experts", "GB",
+                     "tokens/s", "ms", "floor ms", "x floor");
+}
+
+std::string table_line(const StepRow& row) {
+  return fmt::format("{:6} {:8} {:8.1f} {:8.3f} {:9.1f} {:9.3f} {:9.3f} {:8.3f}  {}{}\n", row.tokens, row.context,
+                     row.distinct_experts, row.bytes * 1e-9, 1e3 * row.tokens / row.milliseconds, row.milliseconds,
+                     row.floor_milliseconds, row.milliseconds / row.floor_milliseconds, variant_name(row.variant),
+                     row.passed.value_or(true) ? "" : " FAILED");
+}
+
+std::string json_report(const std::string& device_name, const Settings& settings, const std::vector<StepRow>& rows) {
+  Json report{
+      {"version", kReportVersion},           {"warpdecode", wd_version()}, {"device", device_name}, {"step", true},
+      {"replays", settings.repeats.replays}, {"seed", settings.seed},      {"rows", Json::array()}};
+  for (const StepRow& row : rows) report["rows"].push_back(json_of(row));
+  return text_of(report);
 }
 
 }  // namespace wd::bench
