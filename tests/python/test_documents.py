@@ -9,6 +9,8 @@ import transformers
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from warpdecode import quality
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -29,6 +31,18 @@ def test_the_examples_run(page, model_folder, library_calls):
     source = re.sub(r'"(\w+/[\w.-]+)"', lambda _: repr(str(model_folder)), "\n".join(examples))
     exec(source if torch.cuda.is_available() else source.replace('"cuda"', '"cpu"'), {})
     assert any(kind == "block" for kind, _ in library_calls)
+
+
+def test_the_quality_command_ranks_formats_and_agrees_with_transformers_loss(model_folder, tmp_path, capsys):
+    tokens = torch.randint(3, 96, (100,))
+    (tmp_path / "text").write_text(" ".join(f"word{token}" for token in tokens))
+    found = quality.main(
+        [str(model_folder), "--text", str(tmp_path / "text"), "--format", "fp8", "mxfp4", "--device=cpu"]
+    )
+    loss = tiny_model("qwen3")(tokens[None], labels=tokens[None]).loss
+    assert found["stock"].perplexity == pytest.approx(loss.exp().item(), rel=5e-3)
+    assert 0 == found["stock"].divergence < found["fp8"].divergence < found["mxfp4"].divergence
+    assert "| mxfp4 | " in capsys.readouterr().out
 
 
 def without_code(page):

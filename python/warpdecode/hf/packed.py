@@ -161,10 +161,10 @@ def can_unpack(module: PackedExperts) -> bool:
     return all(dtype in FLOATS and not name.endswith("scale_inv") for name, dtype, _ in module.packing.replaced)
 
 
-def unpack(module: PackedExperts) -> None:
+def unpack(module: PackedExperts, dtype: torch.dtype) -> None:
     tensors, replaced = module.host_tensors(), module.packing.replaced
     for name in (*_PROJECTIONS, "expert_map", "packing"):
         delattr(module, name)
     mixins.mix_out(module)
-    for name, dtype, requires_grad in replaced:
+    for name, _, requires_grad in replaced:
         module.register_parameter(name, nn.Parameter(tensors[name].to(dtype), requires_grad))

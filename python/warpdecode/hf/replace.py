@@ -123,7 +123,7 @@ def accelerate(
 
 
 def restore(model: Any) -> None:
-    """Undoes `accelerate`, in place. Quantised weights get the values that they stand for, in their former dtype."""
+    """Undoes `accelerate`, in place. Quantised weights get the values that they stand for, in the model's dtype."""
     model = _checked_model(model)
     held = {name: module for name, module in model.named_modules() if isinstance(module, packed.PackedExperts)}
     for name, module in held.items():
@@ -131,7 +131,7 @@ def restore(model: Any) -> None:
             raise abi.UnsupportedError(f"{name} cannot be restored: transformers had it in a format of its own")
     try:
         for module in held.values():
-            packed.unpack(module)
+            packed.unpack(module, model.dtype)
     finally:
         saving.follow_packing(model)
     dense.unpack_all(model)

@@ -182,7 +182,7 @@ class Load(QuantizationConfigMixin):
         is_plain = experts.options.format == "bf16" and host.down_proj.dtype == torch.bfloat16
         packed.pack(host, experts)
         if is_plain:
-            packed.unpack(host)
+            packed.unpack(host, torch.bfloat16)
         model.set_submodule(site.name, host.train(placeholder.training))
 
     def finish(self, model: Any) -> None:
