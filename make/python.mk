@@ -37,7 +37,7 @@ test-wheel: wheel-without-cuda ## Install from a wheel and from a git URL, and u
 test-vllm: wheel-without-cuda ## Test the plugin in the real vLLM (a download of several gigabytes)
 	@scripts/make-environment.sh vllm
 	$(DEPS)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall $(CHECK_WHEEL)/*.whl
-	CUDA_VISIBLE_DEVICES= $(call PYTEST,$(DEPS)/vllm/bin/python) -o pythonpath=tests/python $(HEAVY)/test_vllm.py
+	CUDA_VISIBLE_DEVICES= $(call PYTEST,$(DEPS)/vllm/bin/python) -o pythonpath=tests/python $(HEAVY)/test_vllm.py $(HEAVY)/test_vllm_saved.py
 
 bench-end-to-end: python-library ## Time generate() on Qwen3-30B-A3B, on an 80 GB GPU
 	WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python $(PYTHON) bench/end_to_end.py $(ARGS)
