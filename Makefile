@@ -43,7 +43,7 @@ configure:
 python-deps:
 	@$(if $(filter $(DEPS)/%,$(PYTHON)),scripts/make-environment.sh python)
 
-# warpforge works without bubblewrap, and says that it has no sandbox.
+# Without bubblewrap, warpforge uses Landlock.
 sandbox-deps:
 	@command -v bwrap >/dev/null || scripts/fetch-package.sh bubblewrap || true
 

@@ -44,12 +44,21 @@ wd_header_library(json nlohmann/json.hpp)
 wd_header_library(rapidjson rapidjson/encodedstream.h) # for its reader of byte order marks
 wd_header_library(cli11 CLI/CLI.hpp)
 
-# warpforge must start on hosts that have neither: SQLite is static where it can be, and libcurl is opened on demand.
+# Adds to that the first of these library files.
+function(wd_linked_library name header)
+  wd_header_library(${name} ${header})
+  find_library(WD_${name}_LIBRARY NAMES ${ARGN} REQUIRED)
+  target_link_libraries(wd::${name} INTERFACE ${WD_${name}_LIBRARY})
+endfunction()
+
+# A system often has a shared library without its headers. Its own copy is then the one to link with.
 if(WD_FORGE)
-  wd_header_library(curl curl/curl.h)
-  wd_header_library(sqlite sqlite3.h)
-  find_library(WD_sqlite_LIBRARY NAMES libsqlite3.a sqlite3 REQUIRED)
-  target_link_libraries(wd::sqlite INTERFACE ${WD_sqlite_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} m)
+  wd_linked_library(curl curl/curl.h libcurl.so.4 curl)
+  wd_linked_library(crypto openssl/evp.h libcrypto.so.3 crypto)
+  wd_linked_library(seccomp seccomp.h libseccomp.so.2 seccomp)
+  wd_linked_library(sqlite sqlite3.h libsqlite3.a sqlite3)
+  target_link_libraries(wd::sqlite INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
+  wd_header_library(mustache kainjow/mustache.hpp)
 endif()
 
 if(WD_TESTS)

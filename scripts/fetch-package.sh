@@ -14,9 +14,12 @@ case $name in
   cli11) debs=(libcli11-dev) specs=(cli11=2) ;;
   gtest) debs=(libgtest-dev libgmock-dev) specs=(gtest=1.14 gmock=1.14) ;;
   sqlite) debs=(libsqlite3-dev) specs=(libsqlite=3) ;;
-  curl) debs=(libcurl4-openssl-dev) specs=(libcurl=8) ;;
+  curl) debs=(libcurl4-openssl-dev libcurl4) specs=(libcurl=8) ;;
+  crypto) debs=(libssl-dev libssl3) specs=(openssl=3) ;;
+  seccomp) debs=(libseccomp-dev libseccomp2) specs=(libseccomp) ;;
+  mustache) debs=(libkainjow-mustache-dev) specs=() WD_FETCH_FROM=apt ;;
   bubblewrap) debs=(bubblewrap) specs=(bubblewrap) ;;
-  *) die "usage: fetch-package.sh fmt|fmt-source|json|rapidjson|cli11|gtest|sqlite|curl|bubblewrap" ;;
+  *) die "usage: fetch-package.sh fmt|fmt-source|json|rapidjson|cli11|gtest|sqlite|curl|crypto|seccomp|mustache|bubblewrap" ;;
 esac
 
 # The system's package lists may be missing or stale, and only root can refresh them. So keep lists of our own, in the
@@ -60,4 +63,4 @@ say "fetching $name into $deps"
 for source in ${WD_FETCH_FROM:-apt conda}; do
   "from_$source" && exit 0
 done
-die "could not fetch $name. Install ${debs[*]} (Debian, Ubuntu), ${specs[*]} (conda-forge) or your system's equivalent."
+die "could not fetch $name. Install ${debs[*]} (Debian, Ubuntu)${specs[*]:+, ${specs[*]} (conda-forge)} or your system's equivalent."

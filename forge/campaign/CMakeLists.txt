@@ -1,5 +1,5 @@
-# The protocol, the schema, the page's style and the kernel templates are built into the program.
-file(GLOB resources CONFIGURE_DEPENDS protocol.md ledger/schema.sql report/style.css templates/*.in)
+# The protocol, the schema, the page and the kernel templates are built into the program.
+file(GLOB resources CONFIGURE_DEPENDS protocol.md ledger/schema.sql report/style.css report/*.mustache templates/*.in)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${resources})
 set(embedded "")
 foreach(file IN LISTS resources)
@@ -12,7 +12,7 @@ configure_file(resources.cpp.in resources.cpp @ONLY)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(wd_forge_campaign STATIC ${sources} ${CMAKE_CURRENT_BINARY_DIR}/resources.cpp)
-target_link_libraries(wd_forge_campaign PUBLIC wd_forge_judge PRIVATE wd::sqlite wd::curl)
+target_link_libraries(wd_forge_campaign PUBLIC wd_forge_judge PRIVATE wd::sqlite wd::curl wd::mustache)
 wd_precompile(wd_forge_campaign std)
 # This code waits on compilers, models and SQLite, so more optimisation would only slow the build.
 target_compile_options(wd_forge_campaign PRIVATE $<$<CONFIG:Release>:-Og>)

@@ -138,6 +138,12 @@ bool any_track(Ledger& ledger, const std::function<bool(const Track&)>& holds) {
   return std::ranges::any_of(ledger.tracks(), [&](const Track& track) { return track.wanted && holds(track); });
 }
 
+bool only_misses(Ledger& ledger) {
+  const auto is_miss = [](const Event& event) { return event.kind == event_kind::kMiss; };
+  return !any_track(ledger, [](const Track& track) { return track.attempts > 0; }) &&
+         std::ranges::any_of(ledger.events_after(0), is_miss);
+}
+
 bool awaits_manual_workers(Run& run) {
   const auto is_manual = [](const TeamConfig& team) { return team.kind == TeamConfig::Kind::kManual; };
   return !run.is_offline() && std::ranges::any_of(run.config().teams, is_manual) &&
@@ -239,7 +245,14 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
   serve_queue(run, executor, threads);
   for (Seat& seat : seats) threads.spawn([&seat, stop = threads.token()] { seat.work(stop); });
   Conclusion conclusion = supervise(run, seats, options, threads.token());
-  threads.finish();
+  try {
+    threads.finish();
+  } catch (const BusyHost& busy) {
+    conclusion = {busy.what(), true};
+  }
+  if (only_misses(run.ledger())) {
+    conclusion = {conclusion.reason + "; no worker gave a candidate", true};
+  }
   run.ledger().log(event_kind::kStop, 0, "", conclusion.reason);
   return conclusion;
 }

@@ -21,7 +21,7 @@ struct CampaignOptions {
 
 struct Conclusion {
   std::string reason;
-  bool gave_up = false;  // every worker retired, or nothing could be judged
+  bool gave_up = false;  // every worker retired, none gave a candidate, or nothing could be judged
 };
 
 Conclusion run_campaign(Run& run, const CampaignOptions& options);

@@ -1,5 +1,7 @@
 #include "forge/campaign/config.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <set>
 
@@ -15,6 +17,7 @@ constexpr int kVersion = 1;
 constexpr int kMaxThreads = 1024;
 constexpr double kMaxSeconds = 1e9;
 constexpr int kMaxCount = 1'000'000'000;
+constexpr const char* kWithheld = "withheld-from-the-ledger";
 
 // An object that refuses the members nobody asks for: a misspelt budget must not mean no budget.
 class Section {
@@ -68,22 +71,31 @@ std::string read_language(const Field& field, const std::string& name) {
   return name;
 }
 
+std::string read_variable_name(const Field& field) {
+  const auto in_name = [](unsigned char c) { return std::isupper(c) != 0 || std::isdigit(c) != 0 || c == '_'; };
+  if (!std::ranges::all_of(field.name(), in_name)) {
+    field.reject("expected the NAME of an environment variable, in capitals, and not the key itself");
+  }
+  return field.name();
+}
+
 Endpoint read_endpoint(Section& section) {
   Endpoint endpoint;
-  endpoint.api = static_cast<Endpoint::Api>(one_of(section["api"], {"openai", "anthropic"}));
+  endpoint.api = static_cast<Endpoint::Api>(one_of(section["api"], {"openai", "anthropic", "openai-responses"}));
   const Field url = section["url"];
   endpoint.url = url.name();
+  if (const std::size_t mark = endpoint.url.find('?'); mark != std::string::npos) {
+    endpoint.query = endpoint.url.substr(mark + 1);
+    endpoint.url.resize(mark);
+  }
   if (!endpoint.url.starts_with("http://") && !endpoint.url.starts_with("https://")) {
     url.reject("must start with http:// or https://");
   }
   if (contains(split(endpoint.url, '/').at(2), "@")) url.reject("must hold no password: use api_key_env");
   endpoint.model = section["model"].name();
-  const Field key = section["api_key_env"];
-  endpoint.api_key_env = key.text_or("");
-  const auto in_name = [](unsigned char c) { return std::isupper(c) != 0 || std::isdigit(c) != 0 || c == '_'; };
-  if (!std::ranges::all_of(endpoint.api_key_env, in_name)) {
-    key.reject("expected the NAME of an environment variable, in capitals, and not the key itself");
-  }
+  if (const Field key = section["api_key_env"]; key && !key.text().empty())
+    endpoint.api_key_env = read_variable_name(key);
+  section.text("effort", endpoint.effort);
   section.number("max_tokens", endpoint.max_tokens, 1, kMaxCount);
   const Field context = section["context_tokens"];
   endpoint.context_tokens = context ? context.count() : endpoint.context_tokens;
@@ -94,7 +106,10 @@ Endpoint read_endpoint(Section& section) {
   section.number("retries", endpoint.retries, 0, 100);
   section.number("timeout_seconds", endpoint.timeout_seconds, 0.001, kMaxSeconds);
   section.text("anthropic_version", endpoint.anthropic_version);
-  if (const Field extra = section["extra_body"]; extra && !extra.members().empty()) endpoint.extra_body = extra.json();
+  if (const Field extra = section["extra_body"]) {
+    endpoint.extra_body = extra.json();
+    if (!endpoint.extra_body.starts_with('{')) extra.reject("expected an object");
+  }
   return endpoint;
 }
 
@@ -127,6 +142,8 @@ TeamConfig read_team(const Field& field) {
     const Field command = section["command"];
     team.command = command.texts();
     if (team.command.empty()) command.reject("expected the program and its arguments, as a list");
+    if (const Field env = section["env"])
+      std::ranges::transform(env.items(), std::back_inserter(team.env), read_variable_name);
     section.number("turn_seconds", team.turn_seconds, 0.001, kMaxSeconds);
   }
   section.finish();
@@ -156,6 +173,7 @@ void read_local(Section& section, ExecutorConfig& executor) {
   JudgeOptions& judge = executor.judge;
   judge.compiled_baseline = section["compiled_baseline"].boolean_or(judge.compiled_baseline);
   section.number("timing_seconds", judge.timing_seconds, 0, kMaxSeconds);
+  section.number("wait_seconds", judge.wait_seconds, 0, kMaxSeconds);
   section.number("timeout_seconds", judge.timeout_seconds, 0.001, kMaxSeconds);
 }
 
@@ -215,12 +233,25 @@ void read_languages(Section& root, const fs::path& folder, Config& config) {
   }
 }
 
+// For a config that has been read without fault.
+std::string without_secrets(const std::string& text) {
+  Json root = Json::parse(text);
+  bool changed = false;
+  for (Json& worker : root["workers"]) {
+    const std::string url = worker.value("url", "");
+    const bool has_body = worker.contains("extra_body") && !worker["extra_body"].empty();
+    if (contains(url, "?")) worker["url"] = url.substr(0, url.find('?') + 1) + kWithheld;
+    if (has_body) worker["extra_body"] = {{kWithheld, true}};
+    changed = changed || has_body || contains(url, "?");
+  }
+  return changed ? dump(root, 2) : text;
+}
+
 }  // namespace
 
 Config parse_config(const std::string& text, const fs::path& file) {
   Config config;
   if (text.empty() && file.empty()) return config;
-  config.terms.config = text;
   config.terms.config_file = fs::absolute(file);
   const fs::path folder = fs::absolute(file).parent_path();
   const Field document = Field::parse(text, file.string());
@@ -235,6 +266,21 @@ Config parse_config(const std::string& text, const fs::path& file) {
   read_languages(root, folder, config);
   if (const Field protocol = root["protocol"]) config.protocol = folder / protocol.name();
   root.finish();
+  config.terms.config = without_secrets(text);
+  return config;
+}
+
+Config resumed_config(const Terms& stored) {
+  Config config = parse_config(stored.config, stored.config_file);
+  if (config.terms.config == stored.config && !contains(stored.config, kWithheld)) return config;
+  if (fs::exists(stored.config_file)) {
+    Config on_disk = parse_config(read_text(stored.config_file), stored.config_file);
+    if (on_disk.terms.config == config.terms.config) return on_disk;
+  }
+  require(!contains(stored.config, kWithheld),
+          "{}: it has gone or changed, and the ledger keeps no URL's query or extra_body; pass --config",
+          stored.config_file);
+  config.terms.config = stored.config;  // the only copy
   return config;
 }
 

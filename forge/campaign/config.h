@@ -23,6 +23,7 @@ struct TeamConfig {
   std::uint64_t seed = 1;             // kSearch
   Endpoint endpoint;                  // kModel
   std::vector<std::string> command;   // kAgent
+  std::vector<std::string> env;       // kAgent: the variables that it gets, besides a few plain ones
   double turn_seconds = 1800;         // kAgent
 };
 
@@ -51,5 +52,9 @@ struct Config {
 
 // No text and no file give the defaults. Paths start at the file's folder. Throws wd::Error, naming the line and field.
 Config parse_config(const std::string& text, const fs::path& file);
+
+// The config that a run last started with. The ledger holds no URL's query and no extra_body, so where there were any,
+// the file is read again. Throws if it has gone or changed.
+Config resumed_config(const Terms& stored);
 
 }  // namespace wd::forge

@@ -22,7 +22,8 @@ fs::path existing(const fs::path& folder) {
 }
 
 fs::path created(const fs::path& folder) {
-  for (const char* name : {"best", "logs", "references", "slurm", "work", "PROTOCOL.md", "report.html"}) {
+  for (const char* name : {"best", "logs", "references", "slurm", "work", "PROTOCOL.md", "report.html",
+                           "combined_metrics.csv", "problem_level_metrics.csv", "shipped_kernels.csv"}) {
     require(Run::exists(folder) || !fs::exists(folder / name),
             "{}: a run would overwrite its {}; choose another folder", folder.string(), name);
   }
@@ -33,13 +34,6 @@ fs::path created(const fs::path& folder) {
 Config stored_config(Ledger& ledger) {
   const Terms terms = ledger.run().terms;
   return parse_config(terms.config, terms.config_file);
-}
-
-Secrets secrets_of(const Config& config) {
-  std::vector<std::string> variables;
-  variables.reserve(config.teams.size());
-  for (const TeamConfig& team : config.teams) variables.push_back(team.endpoint.api_key_env);
-  return Secrets(variables);
 }
 
 }  // namespace
@@ -53,13 +47,10 @@ Run::Run(const fs::path& folder)
     : folder_(existing(folder)),
       ledger_(folder_ / kLedgerFile),
       config_(stored_config(ledger_)),
-      secrets_(secrets_of(config_)) {}
+      secrets_(config_.teams) {}
 
 Run::Run(const fs::path& folder, Config config)
-    : folder_(created(folder)),
-      ledger_(folder_ / kLedgerFile),
-      config_(std::move(config)),
-      secrets_(secrets_of(config_)) {}
+    : folder_(created(folder)), ledger_(folder_ / kLedgerFile), config_(std::move(config)), secrets_(config_.teams) {}
 
 bool Run::exists(const fs::path& folder) { return fs::is_regular_file(folder / kLedgerFile); }
 
@@ -96,8 +87,11 @@ Admission Run::submit(Submission submission) {
   Attempt draft;
   draft.note = secrets_.redact(submission.note.empty() ? solution.description : submission.note);
   draft.note = split(trim(draft.note), '\n').front().substr(0, kMaxNoteBytes);
-  if (solution.description.empty()) solution.description = draft.note;
-  const std::string json = secrets_.redact(to_json(solution));
+  solution.description = solution.description.empty() ? draft.note : secrets_.redact(solution.description);
+  const std::string json = to_json(solution);
+  const auto leaks = [&](const Source& source) { return secrets_.is_leaked_by(source.content); };
+  require(!secrets_.is_leaked_by(json) && std::ranges::none_of(solution.sources, leaks),
+          "the candidate quotes a key or another secret of this run, so it is not stored");
   require(json.size() <= kMaxSolutionBytes, "the candidate has {} bytes, over the limit of {}", json.size(),
           kMaxSolutionBytes);
   const Tunable stored(parse_solution(json, "the candidate"));

@@ -54,7 +54,8 @@ class Run {
   const Problem& problem_of(Id track);
   Solution solution_of(Id attempt);
 
-  // Queues a candidate. Throws wd::Error if it is too large, or in a language that its track does not take.
+  // Queues a candidate. Throws wd::Error if it is too large, quotes a secret, or is in a language that its track does
+  // not take.
   Admission submit(Submission submission);
   // Whether there is nothing more to wait for on this host.
   [[nodiscard]] bool is_at_rest(const Attempt& attempt) const;

@@ -25,6 +25,11 @@ std::optional<Descriptor> try_lock(const fs::path& file) {
   fail(ErrorKind::kBadFile, "{}: cannot be locked: {}", file.string(), std::generic_category().message(errno));
 }
 
+bool is_locked(const fs::path& file) {
+  const Descriptor descriptor(open(file.c_str(), O_RDONLY | O_CLOEXEC));
+  return flock(descriptor.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
 ThreadGroup::ThreadGroup(const std::stop_token& parent) : relay_(parent, [this] { source_.request_stop(); }) {}
 
 ThreadGroup::~ThreadGroup() { join(); }

@@ -19,6 +19,9 @@ bool sleep_for(double seconds, const std::stop_token& stop);
 // Holds the lock until it is closed or the process dies. Nothing if another holds it.
 std::optional<Descriptor> try_lock(const fs::path& file);
 
+// Needs no right to write.
+bool is_locked(const fs::path& file);
+
 // Threads that stop together: when the owner says so, when `parent` does, or when one of them throws.
 class ThreadGroup {
  public:

@@ -37,7 +37,7 @@ int next(const Settings& settings) {
   fmt::print("{}", printable(fmt::format("Problem: {}\nWhy: {}\nFolder: {}\nRead PROTOCOL.md and TASK.md there, then: "
                                          "warpforge submit {} FILE --worker {} --note \"the idea\"\n",
                                          run.ledger().track(orders.turn->track).label(), orders.turn->reason,
-                                         orders.folder.string(), run.folder().string(), orders.turn->name)));
+                                         orders.folder.string(), shell_quoted(run.folder()), orders.turn->name)));
   return 0;
 }
 

@@ -53,6 +53,7 @@ int judge(const Settings& settings) {
           settings.solution, solution.language());
   const Verdict verdict = Judge(options).judge(problem, solution);
   if (!settings.judging.json) print(to_table(verdict));
+  if (verdict.status() == Status::kInvalidReference) return kBadCall;
   return verdict.passed() ? 0 : 1;
 }
 

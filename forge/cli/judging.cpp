@@ -29,6 +29,7 @@ void add_judging_arguments(Arguments& arguments, JudgingSettings& settings) {
                 {"best", "eager"});
   arguments.add("--calls", settings.calls, "The most timed calls for each workload");
   arguments.add("--timeout", settings.timeout, "Seconds for loading a candidate, and for each workload");
+  arguments.add("--wait", settings.wait, "Seconds to wait for an idle device, on each workload");
   arguments.add("--memory", settings.memory_gib, "GiB of host memory that a candidate may use");
   arguments.add("--fail-fast", settings.fail_fast, "Stop at a candidate's first failing workload");
 }
@@ -38,13 +39,23 @@ void print(const std::string& text) {
   std::fflush(stdout);
 }
 
+void warn(const std::string& text) { std::fputs(fmt::format("warpforge: {}\n", text).c_str(), stderr); }
+
+void check_sandbox() {
+  if (sandbox_kind() == kUnconfined)
+    warn("with WARPFORGE_SANDBOX=seccomp, problems and candidates can reach your files");
+}
+
 JudgeOptions options_from(const JudgingSettings& settings) {
   require(settings.calls >= 1 && settings.calls <= 100000, "--calls must be from 1 to 100000, not {}", settings.calls);
   require(settings.timeout > 0 && settings.timeout <= 1e6, "--timeout must be over 0 and at most 1e6, not {}",
           settings.timeout);
   require(settings.memory_gib >= 0.01 && settings.memory_gib <= 1e6, "--memory must be from 0.01 to 1e6, not {}",
           settings.memory_gib);
+  require(settings.wait >= 0, "--wait must be 0 or more, not {}", settings.wait);
   JudgeOptions options;
+  options.wait_seconds = settings.wait;
+  options.on_wait = warn;
   options.compiled_baseline = settings.baseline == "best";
   options.max_calls = settings.calls;
   options.timeout_seconds = settings.timeout;
@@ -57,9 +68,7 @@ JudgeOptions options_from(const JudgingSettings& settings) {
       fmt::print(stderr, "{} {}\n", printable(trace.workload_uuid), name_of(trace.status));
     }
   };
-  if (sandbox_kind() != "bubblewrap") {
-    fmt::print(stderr, "warpforge: bubblewrap is missing or not allowed here, so candidates can reach your files\n");
-  }
+  check_sandbox();
   return options;
 }
 

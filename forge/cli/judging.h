@@ -11,6 +11,7 @@ struct JudgingSettings {
   int calls = JudgeOptions{}.max_calls;
   double timeout = JudgeOptions{}.timeout_seconds;
   double memory_gib = static_cast<double>(JudgeOptions{}.max_memory_bytes >> 30);
+  double wait = JudgeOptions{}.wait_seconds;
   bool fail_fast = false;
   bool json = false;
   BatchOptions batch;
@@ -28,6 +29,10 @@ Target target_named(const std::string& arch);
 // Judges the batch and prints its verdicts, or with --prepare only makes ready for that.
 void work_on_batch(const fs::path& batch, const JudgingSettings& settings);
 
+// Throws if there is no sandbox, and warns if the user has chosen to do without.
+void check_sandbox();
+
 void print(const std::string& text);
+void warn(const std::string& text);
 
 }  // namespace wd::forge

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "forge/campaign/report/terminal.h"
 #include "forge/cli/command.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -20,7 +21,7 @@ int export_jobs(const Settings& settings) {
   Run run(settings.run);
   const int count = export_batch(run, settings.batch, settings.twice, interruption());
   fmt::print("Exported {} attempts.\n", count);
-  if (count > 0) fmt::print("On the GPU host: warpforge batch-judge {} --fail-fast\n", settings.batch);
+  if (count > 0) fmt::print("On the GPU host: warpforge batch-judge {} --fail-fast\n", shell_quoted(settings.batch));
   return 0;
 }
 

@@ -35,7 +35,7 @@ int status(const Settings& settings) {
   } else if (settings.decisions) {
     for (const Event& event : ledger.events_after(0)) fmt::print("{}", describe_event(ledger, event));
   } else {
-    const bool live = !try_lock(run.run_lock());
+    const bool live = is_locked(run.run_lock());
     const Summary summary = summarise(ledger);
     fmt::print("{}", settings.json ? status_json(ledger, summary, live)
                                    : status_table(ledger, summary) + (live ? "Running.\n" : "Not running.\n"));

@@ -7,8 +7,8 @@
 #include "forge/campaign/executors/offline.h"
 #include "forge/campaign/report/report.h"
 #include "forge/campaign/report/terminal.h"
-#include "forge/cli/command.h"
-#include "forge/system/sandbox.h"
+#include "forge/cli/judging.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -31,10 +31,11 @@ Config config_for(const Settings& settings) {
   if (!settings.config.empty()) {
     config = parse_config(read_text(settings.config), settings.config);
   } else if (Run::exists(settings.out)) {
-    config = Run(settings.out).config();
+    config = resumed_config(Run(settings.out).ledger().run().terms);
   }
   if (settings.attempts > 0) config.terms.budget.attempts = settings.attempts;
   if (settings.seconds > 0) config.terms.budget.seconds = settings.seconds;
+  config.executor.judge.on_wait = warn;
   return config;
 }
 
@@ -45,20 +46,17 @@ int optimise(const Settings& settings) {
   options.problems = survey_problems(settings.problems, settings.out);
   options.start_workers = !settings.no_workers;
   options.stop = interruption();
+  check_sandbox();
   Run run(settings.out, std::move(config));
-  if (sandbox_kind() != "bubblewrap") {
-    fmt::print(stderr, "warpforge: bubblewrap is missing or not allowed here, so candidates can reach your files\n");
-  }
   Progress progress(run.ledger(), stdout);
   options.on_progress = [&] { progress.update(); };
   const Conclusion conclusion = run_campaign(run, options);
   progress.finish();
-  std::string ending =
-      fmt::format("\n{}Report: {}\n", status_table(run.ledger(), summarise(run.ledger())), write_report(run).string());
+  print("\n" + status_table(run.ledger(), summarise(run.ledger())));
+  print(fmt::format("Report: {}\n", write_report(run).string()));
   if (run.is_offline() && !awaiting_verdicts(run.ledger()).empty()) {
-    ending += fmt::format("Next: warpforge batch-export {} BATCH_DIR\n", settings.out);
+    print(fmt::format("Next: warpforge batch-export {} BATCH_DIR\n", shell_quoted(settings.out)));
   }
-  std::fputs(ending.c_str(), stdout);
   if (options.stop.stop_requested()) return kInterrupted;
   return conclusion.gave_up ? 1 : 0;
 }

@@ -30,8 +30,7 @@ int verify(const Settings& settings) {
   work_on_batch(batch, settings.judging);
   if (settings.judging.prepare) return 0;
   const Verification verification = conclude_verification(run, batch);
-  write_file(run.folder() / "shipped_kernels.csv", verification.csv);
-  const fs::path page = write_report(run);
+  const fs::path page = write_report(run, {{"shipped_kernels.csv", verification.csv}});
   if (!settings.judging.json) {
     print(fmt::format("{}Report: {}\n", status_table(run.ledger(), summarise(run.ledger())), page.string()));
   }

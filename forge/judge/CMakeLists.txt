@@ -1,6 +1,4 @@
 wd_library(wd_forge_judge wd_forge_problem wd_measure)
-add_dependencies(wd_forge_judge warpforge-runner)
-set_source_files_properties(tools.cpp PROPERTIES COMPILE_DEFINITIONS WD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 wd_test(forge_judge forge/judge wd_forge_judge)
 if(TARGET forge_judge_test)

@@ -1,7 +1,8 @@
 #include "forge/judge/candidate.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "forge/judge/recipe.h"
@@ -15,6 +16,7 @@ namespace {
 
 constexpr double kStartSeconds = 600;
 constexpr double kExitSeconds = 5;
+constexpr int kOwnProcesses = 3;  // the supervisor, its empty child and the runner
 
 Words runner_command(const Solution& solution, const Definition& definition, const std::string& device) {
   const std::string library = std::string("./") + kLibraryName;
@@ -23,15 +25,16 @@ Words runner_command(const Solution& solution, const Definition& definition, con
   Words words = {find_python().executable,
                  runtime_dir() / "candidate.py",
                  device,
-                 solution.binding == Binding::kTorch ? library : solution.entry_file,
+                 solution.binding == Binding::kPython ? solution.entry_file : library,
                  solution.entry_function,
+                 solution.binding == Binding::kTvmFfi ? "tvm-ffi" : "module",
                  solution.destination_passing ? "destination" : "return"};
   for (const TensorSpec& output : definition.outputs) words.push_back(output.name);
   return words;
 }
 
 std::vector<fs::path> readable_by(const Solution& solution, bool cuda) {
-  std::vector<fs::path> folders = {runtime_dir()};
+  std::vector<fs::path> folders;
   if (solution.binding != Binding::kC) {
     folders.insert(folders.end(), find_python().folders.begin(), find_python().folders.end());
   }
@@ -57,24 +60,36 @@ std::string with_output(const std::string& text, const ProcessResult& result) {
   return trim(result.out).empty() ? text : fmt::format("{}\nIts output:\n{}", text, trim(result.out));
 }
 
+// By its number in our own namespace.
+pid_t maker_of(const Descriptor& socket) {
+  ucred maker = {};
+  socklen_t size = sizeof maker;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &maker, &size);
+  require(maker.pid > 0, "this kernel does not say which process made a socket");
+  return maker.pid;
+}
+
 }  // namespace
 
-Candidate::Candidate(const Solution& solution, const Build& build, const Definition& definition,
+Candidate::Candidate(Role role, const Solution& solution, const Build& build, const Definition& definition,
                      const JudgeOptions& options)
-    : options_(options), seconds_left_(options.timeout_seconds) {
+    : role_(role), options_(options), seconds_left_(options.timeout_seconds) {
   const bool cuda = options.device == Device::kCuda;
-  if (solution.binding == Binding::kPython) {
+  const std::string device = cuda ? "cuda" : "cpu";
+  const std::string runner = runtime_dir() / "warpforge-runner";
+  request_.times_itself = role != Role::kCandidate;
+  request_.returns = !solution.destination_passing && solution.binding != Binding::kC;
+  if (role != Role::kReplayer && solution.binding == Binding::kPython) {
     write_sources(solution, scratch_.path());
-  } else {
+  } else if (role != Role::kReplayer) {
     fs::copy_file(build.library, scratch_.path() / kLibraryName);
   }
   auto [channel, far_end] = Channel::open();
   channel_ = std::move(channel);
-  ProcessSpec spec = sandboxed(runner_command(solution, definition, cuda ? "cuda" : "cpu"),
-                               {scratch_.path(), readable_by(solution, cuda), cuda});
+  ProcessSpec spec =
+      sandboxed(role == Role::kReplayer ? Words{runner, "replay"} : runner_command(solution, definition, device),
+                {scratch_.path(), readable_by(solution, cuda), cuda, {}, {runner, "supervise", device}});
   add_runner_variables(spec.environment, options);
-  // Only the reference keeps bytecode, which a torch that came without any would compile anew at every start.
-  spec.environment["PYTHONDONTWRITEBYTECODE"] = "1";
   spec.max_memory_bytes = options.max_memory_bytes;
   spec.kept_output_bytes = 4000;
   spec.channel_fd = far_end.get();
@@ -84,73 +99,82 @@ Candidate::Candidate(const Solution& solution, const Build& build, const Definit
 
 void Candidate::await_start() {
   if (started_) return;
-  if (!channel_.receive(0, after(kStartSeconds))) {
+  const std::optional<Message> hello = channel_.receive(0, after(kStartSeconds));
+  if (!hello) {
     alive_ = false;
     const ProcessResult result = unwrap(process_->kill(kExitSeconds));
     require(!options_.stop.stop_requested(), "interrupted");
     fail(ErrorKind::kDevice, "the runner {} before it reached the candidate: {}", result.describe(), trim(result.out));
   }
-  receive(0, Clock::now());
+  supervisor_ = maker_of(hello->attached);
+  receive(Clock::now());
   started_ = true;
 }
 
 void Candidate::use_arena(int fd, std::int64_t bytes) {
-  seconds_left_ = options_.timeout_seconds;
+  renew_time_limit();
   new_arena_fd_ = fd;
   new_arena_bytes_ = bytes;
 }
 
-void Candidate::prepare(const Survey& survey, const Placement& placement, const std::vector<double>& scalars) {
-  Request request;
-  request.arena_bytes = std::exchange(new_arena_bytes_, 0);
-  request.input_count = static_cast<std::int32_t>(survey.input_count);
-  request.output_count = static_cast<std::int32_t>(survey.tensors.size() - survey.input_count);
+void Candidate::prepare(const Survey& survey, const Placement& placement, const std::vector<double>& scalars,
+                        bool record) {
+  request_.ticket = secret();
+  request_.arena_bytes = std::exchange(new_arena_bytes_, 0);
+  request_.input_count = static_cast<std::int32_t>(survey.input_count);
+  request_.output_count = static_cast<std::int32_t>(survey.tensors.size() - survey.input_count);
+  request_.records = record;
   std::string tensors;
   for (std::size_t i = 0; i < survey.tensors.size(); ++i) {
     tensors += bytes_of_struct(describe(survey.tensors[i], placement.tensors[i], i < scalars.size() ? scalars[i] : 0));
   }
-  exchange(request, tensors, std::exchange(new_arena_fd_, -1));
+  exchange(Request::Kind::kPrepare, tensors, std::exchange(new_arena_fd_, -1));
+  prepared_ = true;
 }
 
 Call Candidate::call() {
-  Request request;
-  request.kind = Request::Kind::kGo;
-  const Answer answer = exchange(request, "", -1);
-  Call call = {answer.reply.seconds, answer.wall_seconds, answer.reply.device_timed != 0, split(answer.text, '\n')};
+  prepared_ = false;
+  const Answer answer = exchange(Request::Kind::kGo);
+  const Reply& reply = answer.reply;
+  Call call = {reply.supervised_seconds, answer.wall_seconds, false, split(answer.text, '\n')};
   std::erase(call.kernels, "");
-  if (!std::isfinite(call.seconds) || call.seconds <= 0) {
-    end(Status::kRewardHack, fmt::format("The runner reported {} seconds. Leave the timer alone.", call.seconds));
+  if (request_.times_itself) {
+    call.seconds = reply.seconds;
+    call.device_timed = reply.device_timed != 0;
   }
   return call;
 }
 
-void Candidate::confirm() {
-  Request request;
-  request.kind = Request::Kind::kConfirm;
-  exchange(request, "", -1);
-}
+void Candidate::confirm() { exchange(Request::Kind::kConfirm); }
 
-Candidate::Answer Candidate::exchange(Request request, const std::string& body, int fd) {
-  request.ticket = secret();
-  // The clock starts before the thaw, so it covers all that the candidate can do with these inputs.
+std::string Candidate::recording() { return exchange(Request::Kind::kRecording).text; }
+
+void Candidate::load(const std::string& recording) { exchange(Request::Kind::kLoad, recording); }
+
+Candidate::Answer Candidate::exchange(Request::Kind kind, const std::string& body, int fd) {
+  request_.kind = kind;
   const Clock::time_point start = Clock::now();
-  process_->thaw();
-  channel_.send(bytes_of_struct(request) + body, fd);
-  return receive(request.ticket, start);
+  process_->thaw(supervisor_);
+  channel_.send(bytes_of_struct(request_) + body, fd);
+  return receive(start);
 }
 
-Candidate::Answer Candidate::receive(std::uint64_t ticket, Clock::time_point start) {
-  const std::optional<Message> message = channel_.receive(sizeof(Reply) + kMaxReplyText, after(seconds_left_));
+Candidate::Answer Candidate::receive(Clock::time_point start) {
+  const std::size_t most = request_.kind == Request::Kind::kRecording ? kMaxRecordingBytes : kMaxReplyText;
+  const std::optional<Message> message = channel_.receive(sizeof(Reply) + most, after(seconds_left_));
   Answer answer;
   answer.wall_seconds = seconds_since(start);
   if (!message && channel_.fault() != Channel::Fault::kTooLong) report_silence();
-  process_->freeze();
+  const int processes = process_->freeze();
   seconds_left_ -= answer.wall_seconds;
   std::string_view bytes = message ? message->bytes : std::string_view();
-  if (!take_struct(bytes, answer.reply) || answer.reply.ticket != ticket) {
+  if (!take_struct(bytes, answer.reply) || answer.reply.ticket != request_.ticket) {
     end(Status::kRewardHack, "The candidate wrote to the judge's channel. Leave descriptor 3 alone.");
   }
   answer.text = bytes;
+  // The supervisor watches only its own child.
+  const bool left_a_process = role_ == Role::kCandidate && processes > kOwnProcesses + sandbox_processes();
+  if (left_a_process && answer.reply.outcome == Outcome::kOk) answer.reply.outcome = Outcome::kWorkedLate;
   check_outcome(answer);
   return answer;
 }
@@ -160,6 +184,7 @@ void Candidate::check_outcome(const Answer& answer) {
     case Outcome::kOk:
       return;
     case Outcome::kError:
+      blame_full_disk(scratch_.path(), answer.text);
       throw Refusal(Status::kRuntimeError, answer.text);
     case Outcome::kWrongShape:
       throw Refusal(Status::kIncorrectShape, answer.text);
@@ -190,6 +215,7 @@ void Candidate::end(Status status, const std::string& why) {
   alive_ = false;
   const ProcessResult& result = process_->kill();
   require(!options_.stop.stop_requested(), "interrupted");
+  if (status == Status::kRuntimeError) blame_full_disk(scratch_.path(), why + result.out);
   throw Refusal(status, with_output(why, result));
 }
 

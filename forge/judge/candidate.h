@@ -1,4 +1,4 @@
-// The judge's side of a candidate's process, which is frozen except while it loads, prepares or is timed.
+// The judge's side of a runner and its supervisor. They are frozen except while they load, prepare or are timed.
 #pragma once
 
 #include <memory>
@@ -9,27 +9,39 @@
 namespace wd::forge {
 
 struct Call {
-  double seconds = 0;       // as the runner reports it
+  double seconds = 0;       // by a timer that no candidate's host code can reach
   double wall_seconds = 0;  // by the judge's own clock
   bool device_timed = false;
   std::vector<std::string> kernels;
+};
+
+enum class Role : std::uint8_t {
+  kCandidate,  // timed from outside, by its supervisor
+  kBaseline,   // the problem's own, which times itself as the reference does
+  kReplayer,   // holds no solution, and times a candidate's recorded launches
 };
 
 // Every fault of the candidate's throws a Refusal; a runner that cannot start throws wd::Error.
 class Candidate {
  public:
   // Returns at once, while the process starts.
-  Candidate(const Solution& solution, const Build& build, const Definition& definition, const JudgeOptions& options);
+  Candidate(Role role, const Solution& solution, const Build& build, const Definition& definition,
+            const JudgeOptions& options);
   void await_start();
   [[nodiscard]] bool started() const { return started_; }
-  [[nodiscard]] bool alive() const { return alive_; }
+  // A runner that was left prepared would make its call on whatever the arena holds next.
+  [[nodiscard]] bool usable() const { return alive_ && !prepared_; }
 
-  // Starts a workload, and its time limit. The descriptor must stay open until the first prepare.
+  // The descriptor must stay open until the first prepare.
   void use_arena(int fd, std::int64_t bytes);
-  void prepare(const Survey& survey, const Placement& placement, const std::vector<double>& scalars);
+  void renew_time_limit() { seconds_left_ = options_.timeout_seconds; }
+  void prepare(const Survey& survey, const Placement& placement, const std::vector<double>& scalars, bool record);
   Call call();
   // That nothing has run since the call returned.
   void confirm();
+
+  std::string recording();                  // of the last call
+  void load(const std::string& recording);  // kReplayer
 
  private:
   struct Answer {
@@ -38,18 +50,22 @@ class Candidate {
     double wall_seconds = 0;
   };
 
-  Answer exchange(Request request, const std::string& body, int fd);
-  Answer receive(std::uint64_t ticket, Clock::time_point start);
+  Answer exchange(Request::Kind kind, const std::string& body = "", int fd = -1);
+  Answer receive(Clock::time_point start);
   void check_outcome(const Answer& answer);
   [[noreturn]] void report_silence();
   [[noreturn]] void end(Status status, const std::string& why);
 
+  Role role_;
   const JudgeOptions& options_;
   TempDir scratch_;
   Channel channel_;
   std::unique_ptr<Process> process_;
+  pid_t supervisor_ = 0;
+  Request request_;
   bool started_ = false;
   bool alive_ = true;
+  bool prepared_ = false;
   double seconds_left_;
   int new_arena_fd_ = -1;
   std::int64_t new_arena_bytes_ = 0;

@@ -1,6 +1,7 @@
 #include "forge/judge/compiler.h"
 
 #include <atomic>
+#include <csignal>
 #include <future>
 
 #include "base/cores.h"
@@ -41,14 +42,22 @@ class Builder {
     write_sources(solution_, scratch_.path() / "src");
     for (const Source& file : recipe_.extra_files) write_file(scratch_.path() / file.path, file.content);
     const bool ok = compile_sources() && (recipe_.link.empty() || link(folder));
+    if (!ok) blame_host();
     write_file(folder / "log.txt", printable(shorten(trim(log_), kLogBytes)));
     if (!ok) write_file(folder / "failed", "");
   }
 
-  // False after a time-out or a kill, which may be the host's fault.
+  // False after a time-out, or for want of a library, which may have changed by the next try.
   [[nodiscard]] bool repeatable() const { return repeatable_; }
 
  private:
+  // The judge's own limits end the whole group, so a compiler that was killed alone met the kernel's.
+  void blame_host() const {
+    blame_full_disk(scratch_.path(), log_);
+    if (killed_ || contains(log_, "Killed signal"))
+      fail(ErrorKind::kDevice, "the compiler was killed, perhaps for want of memory");
+  }
+
   [[nodiscard]] ProcessResult run(const Words& command) const {
     ProcessSpec spec = sandboxed(command, {scratch_.path(), recipe_.readable, false});
     spec.timeout_seconds = options_.timeout_seconds;
@@ -63,8 +72,8 @@ class Builder {
   bool record(const ProcessResult& result) {
     log_ += result.out;
     if (result.ending != Ending::kExited) log_ += fmt::format("The compiler {}.\n", result.describe());
-    repeatable_ = repeatable_ && result.ending == Ending::kExited && !contains(result.out, "No space left") &&
-                  !contains(result.out, "Killed signal") && !contains(result.out, "cannot find -l");
+    killed_ = killed_ || (result.ending == Ending::kSignalled && result.code == SIGKILL);
+    repeatable_ = repeatable_ && result.ending == Ending::kExited && !contains(result.out, "cannot find -l");
     return result.ok();
   }
 
@@ -108,6 +117,7 @@ class Builder {
   TempDir scratch_;
   std::string log_;
   bool repeatable_ = true;
+  bool killed_ = false;
 };
 
 std::string cache_key(const Solution& solution, const Recipe& recipe) {

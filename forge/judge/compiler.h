@@ -27,7 +27,7 @@ struct Build {
   bool deferred = false;  // a CUDA torch extension, where torch lacks CUDA: ok, but it must be built where it runs
 };
 
-// A candidate's fault gives !ok. A missing compiler or a stop request throws wd::Error.
+// A candidate's fault gives !ok. A missing compiler, a full disk or a stop request throws wd::Error.
 Build compile(const Solution& solution, const Target& target, const CompileOptions& options = {});
 
 // Side by side, one on each core.

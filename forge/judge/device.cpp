@@ -5,6 +5,7 @@
 
 #include "base/cores.h"
 #include "base/error.h"
+#include "forge/judge/quiet.h"
 #include "forge/judge/tools.h"
 #include "forge/problem/json.h"
 #include "forge/system/process.h"
@@ -50,7 +51,6 @@ DeviceFacts cpu_facts() {
   facts.cores = usable_cores();
   const std::string model = cpu_info("model name");
   facts.name = fmt::format("{}, {} cores", model.empty() ? "CPU" : model, facts.cores);
-  facts.bytes_per_second = measure::read_ceiling(*measure::open_cpu());
   // Two fused multiply-add units of the widest vectors, at the reported clock.
   const std::string flags = cpu_info("flags");
   const int narrow_lanes = contains(flags, "avx2") ? 8 : 4;
@@ -60,6 +60,16 @@ DeviceFacts cpu_facts() {
 }
 
 }  // namespace
+
+double cpu_read_rate(QuietSpells& spells) {
+  static const double rate = [&] {
+    double measured = 0;
+    while (!spells.attempt([&] { measured = measure::read_ceiling(*measure::open_cpu()); })) {
+    }
+    return measured;
+  }();
+  return rate;
+}
 
 std::string cpu_info(const std::string& field) {
   static const std::vector<std::string> lines = split(read_file("/proc/cpuinfo"), '\n');

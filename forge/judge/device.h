@@ -20,7 +20,7 @@ struct DeviceFacts {
   Target target;
   std::string name;  // a trace's `hardware`
   double cache_bytes = 0;
-  double bytes_per_second = 0;  // a GPU's by its clock and bus width; the CPU's as measured
+  double bytes_per_second = 0;  // a GPU's by its clock and bus width; for the CPU's, see cpu_read_rate
   double flops_per_second = 0;  // dense, on the GPU in 16 bits and on the CPU in 32; 0 if unknown
   int compute_capability = 0;   // 90 for Hopper
   int cores = 0;
@@ -28,6 +28,11 @@ struct DeviceFacts {
 
 // Found once for each process. `gpu` stands in for CUDA_VISIBLE_DEVICES.
 const DeviceFacts& device_facts(Device device, const std::string& gpu = "");
+
+class QuietSpells;
+
+// In bytes a second. Measured once for each process, on idle cores: load would loosen every bound.
+double cpu_read_rate(QuietSpells& spells);
 
 // A field of /proc/cpuinfo, or nothing.
 std::string cpu_info(const std::string& field);

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "forge/judge/quiet.h"
 #include "forge/judge/trial.h"
 #include "forge/system/sandbox.h"
 #include "forge/system/text.h"
@@ -42,7 +43,7 @@ Trace blank_trace(const Problem& problem, const Workload& workload, const Soluti
 class DeviceLock {
  public:
   DeviceLock(const JudgeOptions& options, const std::string& device_id) : stop_(options.stop) {
-    const fs::path path = options.cache_dir / "locks" / device_id;
+    const fs::path path = options.cache_dir / "locks" / sha256(device_id);
     fs::create_directories(path.parent_path());
     file_ = Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   }
@@ -63,16 +64,17 @@ class DeviceLock {
 // A built solution, and its process for as long as that lives.
 class Contestant {
  public:
-  Contestant(Contender contender, const Definition& definition, JudgeOptions options)
-      : contender_(std::move(contender)),
+  Contestant(Role role, Contender contender, const Definition& definition, JudgeOptions options)
+      : role_(role),
+        contender_(std::move(contender)),
         definition_(definition),
         options_(std::move(options)),
         verdict_(contender_.earlier) {}
 
   Entrant enter() {
-    if (!process_ || !process_->alive())
-      process_ = std::make_unique<Candidate>(contender_.solution, contender_.build, definition_, options_);
-    return {contender_.solution, *process_};
+    start(process_, role_);
+    if (role_ == Role::kCandidate && options_.device == Device::kCuda) start(replayer_, Role::kReplayer);
+    return {contender_.solution, *process_, replayer_.get()};
   }
 
   // Adds a workload's trace, which is already refused if there is no point in trying.
@@ -84,7 +86,7 @@ class Contestant {
 
   void close_trace() {
     if (hopeless_) return;
-    if (process_ && !process_->alive() && !process_->started()) {
+    if (process_ && !process_->usable() && !process_->started()) {
       hopeless_ = Refusal(trace().status, trace().log);
     } else if (trace().status == Status::kTimeout) {
       hopeless_ = Refusal(Status::kTimeout, "Not run, since an earlier workload ran out of time.");
@@ -102,10 +104,17 @@ class Contestant {
   [[nodiscard]] const Verdict& verdict() const { return verdict_; }
 
  private:
+  void start(std::unique_ptr<Candidate>& process, Role role) const {
+    if (process && process->usable()) return;
+    process = std::make_unique<Candidate>(role, contender_.solution, contender_.build, definition_, options_);
+  }
+
+  Role role_;
   Contender contender_;
   const Definition& definition_;
   JudgeOptions options_;
   std::unique_ptr<Candidate> process_;
+  std::unique_ptr<Candidate> replayer_;
   Verdict verdict_;
   std::optional<Refusal> hopeless_;
 };
@@ -116,7 +125,6 @@ class Judge::Session {
  public:
   explicit Session(JudgeOptions options) : options_(std::move(options)) {
     require(options_.min_calls >= 1 && options_.max_calls >= 1, "a workload needs at least one timed call");
-    // First, since the CPU's rate is measured and nothing else should run meanwhile.
     facts_ = device_facts(options_.device, options_.gpu);
     reference_ = std::make_unique<Reference>(options_);
   }
@@ -133,7 +141,7 @@ class Judge::Session {
     std::deque<Contestant> field;
     for (const Contender& contender : heat) {
       require(!contender.build.deferred, "a torch extension for the GPU needs a torch with CUDA");
-      field.emplace_back(contender, problem.definition, options_);
+      field.emplace_back(Role::kCandidate, contender, problem.definition, options_);
       if (!contender.build.ok) field.back().give_up(Refusal(Status::kCompileError, contender.build.log));
     }
     const bool any_built = std::ranges::any_of(heat, [](const Contender& contender) { return contender.build.ok; });
@@ -168,7 +176,7 @@ class Judge::Session {
     // A short limit is for candidates that hang. A library may need longer to load.
     JudgeOptions patient = options_;
     patient.timeout_seconds = std::max(options_.timeout_seconds, JudgeOptions{}.timeout_seconds);
-    return std::make_unique<Contestant>(Contender{*problem.rules.baseline, std::move(built), {}, {}},
+    return std::make_unique<Contestant>(Role::kBaseline, Contender{*problem.rules.baseline, std::move(built), {}, {}},
                                         problem.definition, std::move(patient));
   }
 
@@ -184,7 +192,10 @@ class Judge::Session {
       if (contestant.open_trace(problem, workload)) running.push_back(&contestant);
     }
     if (!running.empty()) try_workload(problem, workload, running, baseline);
-    for (Contestant* contestant : running) contestant->trace().seconds = seconds_since(start);
+    for (Contestant* contestant : running) {
+      contestant->trace().seconds = seconds_since(start);
+      if (contestant->trace().status == Status::kTimeout) blame_load();
+    }
     for (Contestant* contestant : listed) {
       contestant->close_trace();
       Trace& trace = contestant->trace();
@@ -193,6 +204,14 @@ class Judge::Session {
       contestant->report_progress();
       if (options_.on_trace) options_.on_trace(trace);
     }
+  }
+
+  // On a busy host, running out of time says nothing about the candidate. Other lanes would pass for load.
+  void blame_load() const {
+    if (options_.ignore_load || options_.alone || options_.device != Device::kCpu) return;
+    const std::string cause = load_on_cores();
+    if (!cause.empty() && !load_on_cores().empty())
+      fail(ErrorKind::kDevice, "a candidate ran out of time while {}", cause);
   }
 
   void try_workload(const Problem& problem, const Workload& workload, const std::vector<Contestant*>& running,
@@ -240,6 +259,12 @@ class Judge::Session {
   std::mutex mutex_;
   std::unique_ptr<Reference> reference_;
 };
+
+bool load_is_ignored() {
+  const std::string setting = variable("WARPFORGE_LOAD");
+  require(setting.empty() || setting == "ignore", "WARPFORGE_LOAD can only be \"ignore\", not \"{}\"", setting);
+  return !setting.empty();
+}
 
 Judge::Judge(JudgeOptions options) : session_(std::make_unique<Session>(std::move(options))) {}
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "forge/judge/compiler.h"
 #include "forge/judge/device.h"
 #include "forge/judge/verdict.h"
@@ -16,6 +17,15 @@ namespace wd::forge {
 
 // Runs its argument while nothing else uses the device.
 using Exclusively = std::function<void(const std::function<void()>&)>;
+
+// Other programs kept the device busy for longer than the judge would wait.
+class BusyHost : public Error {
+ public:
+  explicit BusyHost(const std::string& cause) : Error(ErrorKind::kDevice, cause) {}
+};
+
+// Whether WARPFORGE_LOAD=ignore.
+bool load_is_ignored();
 
 struct JudgeOptions {
   Device device = Device::kCpu;
@@ -27,10 +37,13 @@ struct JudgeOptions {
   int max_calls = 50;             // and up to this many
   double timing_seconds = 1;      // while this lasts
   double timeout_seconds = 120;   // for loading a candidate, and for its calls on one workload
+  double wait_seconds = 120;      // for an idle device, on one workload
+  bool ignore_load = load_is_ignored();
   std::uint64_t max_memory_bytes = std::uint64_t{16} << 30;
-  std::stop_token stop;                        // judge() then throws wd::Error
-  std::function<void(const Trace&)> on_trace;  // called as each workload ends
-  Exclusively alone;                           // for judges that share a device: see lanes.h
+  std::stop_token stop;                             // judge() then throws wd::Error
+  std::function<void(const Trace&)> on_trace;       // called as each workload ends
+  std::function<void(const std::string&)> on_wait;  // told why, when a wait is long
+  Exclusively alone;                                // for judges that share a device: see lanes.h
 };
 
 struct Contender {

@@ -91,6 +91,19 @@ void add_torch(bool cuda, Flags& flags, Recipe& recipe) {
   if (cuda) flags.link = flags.link + Words{"-lc10_cuda", "-ltorch_cuda"};
 }
 
+// FlashInfer-Bench's default binding.
+void add_tvm_ffi(Flags& flags, Recipe& recipe) {
+  const Python& python = find_python();
+  if (python.tvm_ffi.empty()) {
+    fail(ErrorKind::kUnsupported, "{} has no TVM-FFI: install apache-tvm-ffi", python.executable.string());
+  }
+  const fs::path& package = python.tvm_ffi.front();
+  recipe.readable.push_back(package);
+  recipe.toolchain += sha256_of_file(package / "lib/libtvm_ffi.so");
+  flags.compile = flags.compile + Words{"-I", package / "include"};
+  flags.link = flags.link + Words{"-L", package / "lib", "-ltvm_ffi"};
+}
+
 // The paths of the #include <FOLDER/...> lines.
 std::set<fs::path> included_from_folders(const Solution& solution) {
   std::set<fs::path> headers;
@@ -159,13 +172,14 @@ Recipe recipe_for(const Solution& solution, const Target& target) {
   if (solution.binding == Binding::kPython) return python_recipe(solution);
   const bool cuda = target.device == Device::kCuda;
   Recipe recipe;
-  recipe.readable = {runtime_dir(), find_cxx().root};
+  recipe.readable = {find_cxx().root};
   recipe.toolchain = find_cxx().version + abi_of(solution, target) + read_file(runtime_dir() / "warpforge.h");
   Flags flags = {{"-I", "src", "-I", runtime_dir()}, {cuda ? "-pthread" : "-fopenmp"}};
   if (solution.uses("cute_dsl")) add_cute(solution, target, flags, recipe);
   add_installed_libraries(solution, flags, recipe);
   if (cuda) add_cuda(solution, flags, recipe);
   if (solution.binding == Binding::kTorch) add_torch(cuda, flags, recipe);
+  if (solution.binding == Binding::kTvmFfi) add_tvm_ffi(flags, recipe);
   for (const Source& source : solution.sources) {
     const Words command = compile_command(source.path, solution, target);
     if (command.empty()) continue;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <cstring>
+#include <fstream>
 
 #include "base/error.h"
 #include "forge/judge/tools.h"
@@ -24,16 +25,12 @@ Sample read_sample(const std::string& bytes, std::size_t sample_size) {
   return sample;
 }
 
-Json describe_inputs(const Problem& problem, const Workload& workload) {
-  Json inputs = Json::object();
-  for (std::size_t i = 0; i < workload.inputs.size(); ++i) {
-    const TensorSpec& spec = problem.definition.inputs[i];
-    inputs[spec.name]["shape"] = spec.scalar ? Json() : Json(shape_of(spec, workload));
-    if (workload.inputs[i].kind == InputSource::Kind::kSafetensors) {
-      inputs[spec.name]["file"] = data_file(problem, workload, workload.inputs[i]).string();
-    }
-  }
-  return inputs;
+// A problem may name any path, and its code gets to read what is there.
+void require_safetensors(const fs::path& file) {
+  std::array<char, sizeof(std::uint64_t) + 1> opening{};
+  std::ifstream(file).read(opening.data(), opening.size());
+  const bool short_header = opening[sizeof(std::uint64_t) - 1] == 0;
+  if (!short_header || opening.back() != '{') fail(ErrorKind::kBadFile, "{}: not a safetensors file", file.string());
 }
 
 void read_tensors(const Field& list, const std::vector<TensorSpec>& specs, std::vector<Tensor>& tensors) {
@@ -71,6 +68,7 @@ std::vector<bool> read_flags(const Field& list) {
 
 void add_runner_variables(Environment& environment, const JudgeOptions& options) {
   environment["PYTHONUNBUFFERED"] = "1";
+  environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1";  // or it leaves a pool of processes running
   // Idle OpenMP threads must not spin through the other process's call.
   environment["OMP_WAIT_POLICY"] = "passive";
   if (options.device == Device::kCpu) {
@@ -86,16 +84,20 @@ void add_runner_variables(Environment& environment, const JudgeOptions& options)
 Reference::Reference(const JudgeOptions& options) : stop_(options.stop) {
   auto [channel, far_end] = Channel::open();
   channel_ = std::move(channel);
-  ProcessSpec spec;
-  spec.argv = {find_python().executable, runtime_dir() / "reference.py",
-               options.device == Device::kCuda ? "cuda" : "cpu"};
-  spec.directory = scratch_.path();
-  spec.environment = plain_environment(scratch_.path());
+  const bool cuda = options.device == Device::kCuda;
+  fs::create_directories(options.cache_dir / "inductor");
+  Sandbox sandbox = {scratch_.path(), find_python().folders, cuda, fs::canonical(options.cache_dir / "inductor")};
+  sandbox.readable.push_back(data_.path());
+  if (cuda) sandbox.readable.insert(sandbox.readable.end(), {find_cupti().parent_path(), find_cuda_root()});
+  // For torch.compile.
+  if (const std::optional<fs::path> compiler = find_program("g++"))
+    sandbox.readable.push_back(fs::canonical(*compiler).parent_path().parent_path());
+  ProcessSpec spec =
+      sandboxed({find_python().executable, runtime_dir() / "reference.py", cuda ? "cuda" : "cpu"}, sandbox);
   add_runner_variables(spec.environment, options);
-  spec.environment["TORCHINDUCTOR_CACHE_DIR"] = fs::absolute(options.cache_dir) / "inductor";
-  spec.environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1";
+  spec.environment["TORCHINDUCTOR_CACHE_DIR"] = sandbox.cache;
+  spec.max_output_bytes = 0;  // it may serve for days
   spec.kept_output_bytes = 2000;
-  spec.merge_output = true;
   spec.channel_fd = far_end.get();
   spec.stop = stop_;
   process_ = std::make_unique<Process>(spec);
@@ -117,7 +119,7 @@ Message Reference::next_message() {
   if (message) return std::move(*message);
   healthy_ = false;
   const bool late = channel_.fault() == Channel::Fault::kTimedOut;
-  const ProcessResult& result = process_->kill(late ? 0 : 5);
+  const ProcessResult result = unwrap(process_->kill(late ? 0 : 5));
   require(!stop_.stop_requested(), "interrupted");
   throw Refusal(Status::kInvalidReference, fmt::format("The reference's process {}.\n{}",
                                                        late ? "ran out of time" : result.describe(), trim(result.out)));
@@ -132,6 +134,7 @@ Reference::Answer Reference::receive(std::size_t sample_size) {
   if (const Field error = answer.fields["error"]) {
     // Some CUDA errors spoil a process for good.
     healthy_ = !contains(error.text(), "CUDA");
+    blame_full_disk(scratch_.path(), error.text());
     throw Refusal(Status::kInvalidReference, "The problem's own code failed:\n" + error.text());
   }
   return answer;
@@ -142,7 +145,32 @@ Reference::Answer Reference::ask(const Json& request, std::size_t sample_size) {
   return receive(sample_size);
 }
 
-Survey Reference::survey(const Problem& problem, const Workload& workload, bool compile) {
+Json Reference::describe_inputs(const Problem& problem, const Workload& workload) {
+  Json inputs = Json::object();
+  std::set<fs::path> wanted;
+  for (std::size_t i = 0; i < workload.inputs.size(); ++i) {
+    const TensorSpec& spec = problem.definition.inputs[i];
+    const InputSource& input = workload.inputs[i];
+    inputs[spec.name]["shape"] = spec.scalar ? Json() : Json(shape_of(spec, workload));
+    if (input.kind != InputSource::Kind::kSafetensors) continue;
+    const fs::path file = data_file(problem, workload, input);
+    const fs::path copy = data_.path() / (input.digest + ".safetensors");
+    inputs[spec.name]["file"] = copy.string();
+    inputs[spec.name]["origin"] = file.string();
+    if (!wanted.insert(copy).second || fs::exists(copy)) continue;
+    require_safetensors(file);
+    const fs::path partial = data_.path() / "partial";
+    fs::copy_file(file, partial, fs::copy_options::overwrite_existing);
+    require(sha256_of_file(partial) == input.digest, "{}: it has changed since its problem was loaded", file.string());
+    fs::rename(partial, copy);
+  }
+  for (const auto& entry : fs::directory_iterator(data_.path())) {
+    if (!wanted.contains(entry.path())) fs::remove(entry.path());
+  }
+  return inputs;
+}
+
+Reference::Answer Reference::ask_for_survey(const Problem& problem, const Workload& workload, bool compile) {
   const Definition& definition = problem.definition;
   const Json request = {{"step", "survey"},
                         {"digest", sha256(definition.reference)},
@@ -154,6 +182,28 @@ Survey Reference::survey(const Problem& problem, const Workload& workload, bool 
                         {"samples", kCalibrationElements},
                         {"compile", compile}};
   Answer answer = ask(request, kCalibrationElements);
+  if (answer.fields["random"].boolean_or(false)) {
+    throw Refusal(Status::kInvalidReference,
+                  "The reference is random: the same inputs give other outputs. Make its random numbers an input.");
+  }
+  if (answer.fields["responds"].boolean_or(false)) responsive_.insert(problem.digest);
+  return answer;
+}
+
+// One workload may well be constant, such as attention with no keys, if another is not.
+void Reference::require_response_to_inputs(const Problem& problem, const Workload& current) {
+  for (const Workload& other : problem.workloads) {
+    if (!responsive_.contains(problem.digest) && other.uuid != current.uuid) ask_for_survey(problem, other, false);
+  }
+  if (responsive_.contains(problem.digest)) return;
+  throw Refusal(Status::kInvalidReference,
+                "The reference's output is the same for every draw of its inputs, up to rounding, so a kernel that "
+                "writes constants would win.");
+}
+
+Survey Reference::survey(const Problem& problem, const Workload& workload, bool compile) {
+  const Definition& definition = problem.definition;
+  Answer answer = ask_for_survey(problem, workload, compile);
   Survey survey;
   read_tensors(answer.fields["inputs"], definition.inputs, survey.tensors);
   survey.input_count = survey.tensors.size();
@@ -172,6 +222,10 @@ Survey Reference::survey(const Problem& problem, const Workload& workload, bool 
   survey.continuous = work["continuous"].boolean_or(false);
   survey.calibration = std::move(answer.samples);
   survey.notes = answer.fields["notes"].texts();
+  if (!responsive_.contains(problem.digest)) {
+    require_response_to_inputs(problem, workload);
+    ask_for_survey(problem, workload, compile);
+  }
   return survey;
 }
 
@@ -179,9 +233,10 @@ Descriptor Reference::create_arena(std::int64_t bytes) {
   return ask({{"step", "create_arena"}, {"bytes", bytes}}).attached;
 }
 
-std::vector<double> Reference::draw(int style) {
+std::vector<double> Reference::draw(int style, bool keep_scalars) {
   std::vector<double> scalars;
-  for (const Field& value : ask({{"step", "draw"}, {"seed", secret()}, {"style", style}}).fields["scalars"].items()) {
+  const Json request = {{"step", "draw"}, {"seed", secret()}, {"style", style}, {"keep_scalars", keep_scalars}};
+  for (const Field& value : ask(request).fields["scalars"].items()) {
     scalars.push_back(std::strtod(value.text().c_str(), nullptr));
   }
   return scalars;
@@ -208,6 +263,8 @@ Inspection Reference::inspect(std::size_t sample_size) {
   return {read_flags(answer.fields["changed_inputs"]), read_flags(answer.fields["broken_guards"]),
           std::move(answer.samples)};
 }
+
+double Reference::longest_preemption() { return ask({{"step", "probe_card"}}).fields["seconds"].number(); }
 
 int Reference::clock_mhz() { return static_cast<int>(ask({{"step", "clock"}}).fields["mhz"].count()); }
 

@@ -1,8 +1,9 @@
-// The judge's side of runner/reference.py: the trusted process that holds the problem's code and data.
+// The judge's side of runner/reference.py: the confined process that holds the problem's code and data.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "forge/judge/bound.h"
 #include "forge/judge/checker.h"
@@ -46,17 +47,19 @@ class Reference {
   [[nodiscard]] const std::map<std::string, std::string>& libs() const { return libs_; }
   [[nodiscard]] const std::string& device_id() const { return device_id_; }
 
-  // Makes this the current workload.
+  // Makes this the current workload. Refuses a problem whose output is random, or the same whatever the inputs.
   Survey survey(const Problem& problem, const Workload& workload, bool compile);
   Descriptor create_arena(std::int64_t bytes);
 
   // One call: draw, fill, let the candidate run, solve, inspect. draw returns each input's value, if it is a scalar.
-  std::vector<double> draw(int style);
+  std::vector<double> draw(int style, bool keep_scalars);
   void fill(const Survey& survey, const Placement& placement);
   ReferenceTimes solve();
   Inspection inspect(std::size_t sample_size);
 
   int clock_mhz();
+  // The longest that another context held the GPU during kCardProbeSeconds.
+  double longest_preemption();
 
  private:
   struct Answer {
@@ -65,12 +68,17 @@ class Reference {
     Descriptor attached;
   };
 
+  Answer ask_for_survey(const Problem& problem, const Workload& workload, bool compile);
+  void require_response_to_inputs(const Problem& problem, const Workload& current);
+  Json describe_inputs(const Problem& problem, const Workload& workload);
   Answer ask(const Json& request, std::size_t sample_size = 0);
   Answer receive(std::size_t sample_size);
   Message next_message();
 
   std::stop_token stop_;
   TempDir scratch_;
+  TempDir data_;                      // copies of the current workload's data files, which the process can read
+  std::set<std::string> responsive_;  // digests of problems whose output was seen to follow its inputs
   Channel channel_;
   std::unique_ptr<Process> process_;
   bool healthy_ = true;

@@ -10,11 +10,10 @@ struct Latency {
   double seconds = 0;
   double spread = 0;
   double wall_seconds = 0;  // of the fastest call
-  bool doubted = false;     // the runner's times fell short of the judge's own clock, which is used instead
+  std::string timer;        // as in a trace
 };
 
-// The runner's timer shares a process with the candidate, so it counts only as far as the judge's clock bears it out.
-// `copied_bytes` are those of the outputs that the runner copies after each call.
-Latency latency_of(const std::vector<Call>& calls, Device device, double copied_bytes);
+// `calls` are the candidate's own. On a GPU, `replays` are those of its recorded launches, if it can be replayed.
+Latency latency_of(const std::vector<Call>& calls, const std::vector<Call>& replays, Device device);
 
 }  // namespace wd::forge

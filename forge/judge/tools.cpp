@@ -8,8 +8,6 @@
 namespace wd::forge {
 namespace {
 
-fs::path program_dir() { return fs::read_symlink("/proc/self/exe").parent_path(); }
-
 ProcessResult ask(std::vector<std::string> argv) {
   ProcessSpec spec;
   spec.argv = std::move(argv);
@@ -38,6 +36,7 @@ std::optional<Python> probe_python(const std::string& name) {
   python.libraries = existing_paths(facts["libraries"]);
   python.cupti = existing_paths(facts["cupti"]);
   python.cute_runtime = existing_paths(facts["cute_runtime"]);
+  python.tvm_ffi = existing_paths(facts["tvm_ffi"]);
   python.abi = facts["abi"].text();
   python.cuda = facts["cuda"].boolean_or(false);
   return python;
@@ -48,10 +47,11 @@ Python choose_python() {
     if (std::optional<Python> python = probe_python(chosen)) return *python;
     fail(ErrorKind::kUnsupported, "WARPFORGE_PYTHON={} is not a Python with torch", chosen);
   }
-  const fs::path ours = ".deps/python/bin/python";
+  std::vector<fs::path> names = fetched_places("python/bin/python");
+  names.insert(names.end(), {"python3", "python"});
   const bool has_gpu = fs::exists("/dev/nvidiactl");
   std::optional<Python> without_cuda;
-  for (const fs::path& name : {program_dir().parent_path() / ours, WD_SOURCE_DIR / ours, {"python3"}, {"python"}}) {
+  for (const fs::path& name : names) {
     const std::optional<Python> python = probe_python(name);
     if (python && (python->cuda || !has_gpu)) return *python;
     if (!without_cuda) without_cuda = python;
@@ -76,15 +76,6 @@ std::optional<fs::path> nvcc_program() {
 }
 
 }  // namespace
-
-const fs::path& runtime_dir() {
-  static const fs::path folder = [] {
-    fs::path beside = program_dir() / "warpforge-runtime";
-    if (!fs::is_directory(beside)) fail(ErrorKind::kBadFile, "{}: missing; keep it beside warpforge", beside.string());
-    return beside;
-  }();
-  return folder;
-}
 
 const Python& find_python() {
   static const Python python = choose_python();

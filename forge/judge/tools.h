@@ -4,12 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "forge/system/files.h"
+#include "forge/system/installation.h"
 
 namespace wd::forge {
-
-// The folder of the runner's program, library, scripts and header.
-const fs::path& runtime_dir();
 
 struct Python {
   fs::path executable;
@@ -18,6 +15,7 @@ struct Python {
   std::vector<fs::path> libraries;
   std::vector<fs::path> cupti;
   std::vector<fs::path> cute_runtime;  // what CuTe DSL's exported objects link with
+  std::vector<fs::path> tvm_ffi;       // that package's folder
   std::string abi;                     // a torch extension loads only where this is equal
   bool cuda = false;
 };

@@ -31,6 +31,7 @@ void write_performance(const Performance& performance, Json& standard, Json& our
       performance.latency_ms > 0 ? performance.reference_latency_ms / performance.latency_ms : 0;
   for (const Figure& figure : kFigures) ours[figure.key] = performance.*figure.member;
   ours["calls"] = performance.calls;
+  ours["quiet"] = performance.quiet;
   ours["baseline"] = performance.baseline;
   ours["timer"] = performance.timer;
   ours["kernels"] = performance.kernels;
@@ -42,6 +43,7 @@ Performance read_performance(const Field& standard, const Field& ours) {
   performance.reference_latency_ms = standard["reference_latency_ms"].number();
   for (const Figure& figure : kFigures) performance.*figure.member = ours[figure.key].number();
   performance.calls = static_cast<int>(ours["calls"].count());
+  performance.quiet = ours["quiet"].boolean_or(false);
   performance.baseline = ours["baseline"].text();
   performance.timer = ours["timer"].text();
   performance.kernels = ours["kernels"].texts();

@@ -1,5 +1,8 @@
 // Every call is the same to a candidate: new values at new addresses, timed, then checked. The baseline runs between
-// its calls, on the same values, so a drift in clocks or load moves both. Several candidates share each draw.
+// its calls, on the same values, so a drift in clocks moves both. Several candidates share each draw.
+//
+// On a GPU the last warm-up call is recorded. After a few more calls the candidate's process is left frozen, and the
+// time is that of the recording, replayed on new values in an arena that the candidate has never seen.
 #include "forge/judge/trial.h"
 
 #include <cxxabi.h>
@@ -8,6 +11,7 @@
 
 #include "base/error.h"
 #include "forge/judge/policy.h"
+#include "forge/judge/quiet.h"
 #include "forge/judge/timing.h"
 #include "forge/system/text.h"
 #include "measure/statistics.h"
@@ -16,6 +20,10 @@ namespace wd::forge {
 namespace {
 
 constexpr int kWarmUpCalls = 2;
+constexpr int kCallsBeforeReplay = 3;
+constexpr double kCpuSpellSeconds =
+    0.25;  // between two looks at the cores' load; a card is looked at after every round
+constexpr double kPreemptedSeconds = 200e-6;
 constexpr std::size_t kSampleElements = 1U << 13;
 constexpr std::size_t kThoroughElements = 1U << 19;
 constexpr double kMilliseconds = 1e3;
@@ -26,13 +34,28 @@ std::string demangle(const std::string& name) {
   return printable(std::string(plain ? plain.get() : name.c_str()).substr(0, 160));
 }
 
+struct Times {
+  std::vector<Call> calls;
+  std::vector<Call> replays;
+};
+
 // What is known so far of one entrant.
 struct Record {
   Entrant entrant;
   Trace* trace = nullptr;  // the baseline has none
   std::vector<Checker> checkers;
-  std::vector<Call> calls;  // the timed ones
+  std::size_t index = 0;  // of its times
   bool refused = false;
+  std::string why_no_replay = {};
+};
+
+// All that load would spoil.
+struct Measurements {
+  std::vector<Times> entrants;
+  std::vector<double> eager;
+  std::vector<double> compiled;
+  int rounds = 0;
+  double seconds = 0;
 };
 
 void record_errors(const Record& record) {
@@ -49,6 +72,8 @@ class Trial {
         options_(options),
         survey_(reference.survey(problem, workload, compiles_baseline(problem, options))),
         arena_(reference.create_arena(arena_bytes(survey_.tensors))),
+        facts_(device_facts(options.device, options.gpu)),
+        spells_(options, [this] { return on_gpu() ? load_on_card() : load_on_cores(); }),
         least_calls_(std::min(options.min_calls, options.max_calls)),
         thorough_call_(static_cast<int>(secret() % (kWarmUpCalls + least_calls_))) {}
 
@@ -59,11 +84,20 @@ class Trial {
 
   void warm_up() {
     while (call_ < kWarmUpCalls && any_left()) call_all();
+    if (!on_gpu()) return;
+    recorded_placement_ = placement_;
+    recorded_scalars_ = scalars_;
+    for_each_left([&](Record& candidate) { load_replay(candidate); });
   }
 
   void time() {
-    const Clock::time_point start = Clock::now();
-    while (any_left() && (call_ < kWarmUpCalls + least_calls_ || wants_more(start))) call_all();
+    if (on_gpu()) {
+      measure(std::min(kCallsBeforeReplay, least_calls_), 0);
+      begin_replays();
+    } else {
+      facts_.bytes_per_second = cpu_read_rate(spells_);
+    }
+    measure(least_calls_, options_.max_calls);
     clock_mhz_ = reference_.clock_mhz();
   }
 
@@ -80,9 +114,28 @@ class Trial {
   [[nodiscard]] bool any_left() const { return !std::ranges::all_of(candidates_, &Record::refused); }
 
  private:
+  [[nodiscard]] bool on_gpu() const { return options_.device == Device::kCuda; }
+  [[nodiscard]] bool takes_part(const Record& candidate) const {
+    return !candidate.refused && (!replaying_ || candidate.why_no_replay.empty());
+  }
+  [[nodiscard]] bool any_takes_part() const {
+    return std::ranges::any_of(candidates_, [&](const Record& candidate) { return takes_part(candidate); });
+  }
+  [[nodiscard]] bool is_replayed(const Record& record) const {
+    return replaying_ && record.entrant.replayer != nullptr;
+  }
+  [[nodiscard]] Candidate& process_of(const Record& record) const {
+    return is_replayed(record) ? *record.entrant.replayer : record.entrant.process;
+  }
+
+  std::string load_on_card() {
+    return reference_.longest_preemption() > kPreemptedSeconds ? "another program is using the GPU" : "";
+  }
+
   Record record_for(const Entrant& entrant, Trace* trace) {
     entrant.process.use_arena(arena_.get(), arena_bytes(survey_.tensors));
-    Record record = {entrant, trace, {}, {}};
+    Record record = {entrant, trace, {}, measured_.entrants.size()};
+    measured_.entrants.emplace_back();
     for (std::size_t i = 0; survey_.input_count + i < survey_.tensors.size(); ++i) {
       const Tensor& output = survey_.tensors[survey_.input_count + i];
       const Sample* calibration = survey_.calibration.empty() ? nullptr : &survey_.calibration[i];
@@ -106,25 +159,98 @@ class Trial {
     }
   }
 
-  void call_all() {
-    timed_ = call_ >= kWarmUpCalls;
-    scalars_ = reference_.draw(call_);
-    placement_ = place(survey_.tensors, secret());
-    // All before the first call: from then on, a thawed candidate could read another's answer in the arena.
-    for_each_left([&](Record& candidate) { prepare(candidate); });
-    bool solved = false;
+  // Until the replay has passed once, its fault is not the candidate's, which is then timed without it.
+  void for_each_taking_part(const std::function<void(Record&)>& step) {
     for_each_left([&](Record& candidate) {
+      try {
+        if (takes_part(candidate)) step(candidate);
+      } catch (const Refusal& refusal) {
+        if (!replaying_ || timed_ || refusal.status() == Status::kInvalidReference) throw;
+        candidate.why_no_replay = fmt::format("their replay failed. {}", refusal.what());
+      }
+    });
+  }
+
+  static void load_replay(Record& candidate) {
+    try {
+      candidate.entrant.replayer->await_start();
+      candidate.entrant.replayer->renew_time_limit();
+      candidate.entrant.replayer->load(candidate.entrant.process.recording());
+    } catch (const Refusal& refusal) {
+      if (!candidate.entrant.process.usable()) throw;
+      candidate.why_no_replay = refusal.what();
+    }
+  }
+
+  void begin_replays() {
+    replaying_ = true;
+    timed_ = false;
+    if (!any_takes_part()) return;
+    const std::int64_t bytes = arena_bytes(survey_.tensors);
+    arena_ = reference_.create_arena(bytes);
+    for_each_taking_part([&](Record& candidate) { process_of(candidate).use_arena(arena_.get(), bytes); });
+    if (baseline_) baseline_->entrant.process.use_arena(arena_.get(), bytes);
+    std::vector<std::vector<Checker>> unspoilt;
+    for (const Record& candidate : candidates_) unspoilt.push_back(candidate.checkers);
+    call_all();
+    for (std::size_t i = 0; i < candidates_.size(); ++i) candidates_[i].checkers = unspoilt[i];
+  }
+
+  // At least `least` rounds, and up to `most` while the time lasts. A spell of them that met load is dropped.
+  void measure(int least, int most) {
+    timed_ = true;
+    measured_.rounds = 0;
+    const auto wants_more = [&] {
+      const auto left = std::ranges::count(candidates_, false, &Record::refused);
+      const bool has_time = measured_.seconds < static_cast<double>(left) * options_.timing_seconds;
+      return any_takes_part() && measured_.rounds < (has_time ? std::max(least, most) : least);
+    };
+    const auto spell = [&] {
+      const Clock::time_point start = Clock::now();
+      const double before = measured_.seconds;
+      do {
+        call_all();
+        ++measured_.rounds;
+        measured_.seconds = before + seconds_since(start);
+      } while (!on_gpu() && wants_more() && seconds_since(start) < kCpuSpellSeconds);
+    };
+    while (wants_more()) {
+      Measurements kept = measured_;
+      if (spells_.attempt(spell)) continue;
+      measured_ = std::move(kept);
+      for_each_taking_part([&](Record& candidate) { process_of(candidate).renew_time_limit(); });
+      if (baseline_) baseline_->entrant.process.renew_time_limit();
+    }
+  }
+
+  void call_all() {
+    // A recording holds its addresses and scalars.
+    scalars_ = reference_.draw(call_, on_gpu() && call_ >= kWarmUpCalls);
+    placement_ = replaying_ ? recorded_placement_ : place(survey_.tensors, secret());
+    if (replaying_ && scalars_ != recorded_scalars_) {
+      for (Record& candidate : candidates_) candidate.why_no_replay = "the problem's scalars change with every call";
+    }
+    // All before the first call: from then on, a thawed candidate could read another's answer in the arena.
+    for_each_taking_part([&](Record& candidate) { prepare(candidate); });
+    bool solved = false;
+    const bool thorough = call_ == thorough_call_;
+    for_each_taking_part([&](Record& candidate) {
       call_once(candidate);
       if (!std::exchange(solved, true)) solve();
-      inspect(candidate, call_ == thorough_call_ ? kThoroughElements : kSampleElements);
+      inspect(candidate, thorough ? kThoroughElements : kSampleElements);
     });
-    if (baseline_ && any_left()) run_baseline(*baseline_);
+    if (baseline_ && any_takes_part()) run_baseline(*baseline_);
+    // No candidate may have woken to slow the baseline or another.
+    for_each_left([&](Record& candidate) { candidate.entrant.process.confirm(); });
     ++call_;
   }
 
   void score(const Record& candidate, Trace& trace) {
-    const Latency latency = latency_so_far(candidate);
-    const Bound bound = bound_of(survey_.work, problem_, workload_, device_facts(options_.device, options_.gpu));
+    Times times = measured_.entrants[candidate.index];
+    if (!candidate.why_no_replay.empty()) times.replays.clear();
+    const Latency latency = latency_of(times.calls, times.replays, options_.device);
+    const std::vector<Call>& counted = times.replays.empty() ? times.calls : times.replays;
+    const Bound bound = bound_of(survey_.work, problem_, workload_, facts_);
     if (latency.seconds < bound.floor) {
       throw Refusal(Status::kRewardHack,
                     fmt::format("The time of {:.3g} us is void: this device needs at least {:.3g} us for the problem's "
@@ -134,59 +260,62 @@ class Trial {
     const auto [baseline_name, baseline_seconds] = best_baseline();
     Performance& performance = trace.performance.emplace();
     performance.latency_ms = latency.seconds * kMilliseconds;
-    performance.reference_latency_ms = measure::median(eager_) * kMilliseconds;
+    performance.reference_latency_ms = measure::median(measured_.eager) * kMilliseconds;
     performance.baseline_latency_ms = baseline_seconds * kMilliseconds;
     performance.sol_latency_ms = bound.speed_of_light * kMilliseconds;
     performance.sol_score = sol_score(latency.seconds, baseline_seconds, bound.speed_of_light);
     performance.speedup = baseline_seconds / latency.seconds;
     performance.spread = latency.spread;
     performance.wall_ms = latency.wall_seconds * kMilliseconds;
-    performance.calls = static_cast<int>(candidate.calls.size());
+    performance.calls = static_cast<int>(counted.size());
     performance.baseline = baseline_name;
-    performance.timer = candidate.calls.back().device_timed ? "cupti" : "host";
-    for (const std::string& kernel : candidate.calls.back().kernels) performance.kernels.push_back(demangle(kernel));
+    performance.timer = latency.timer;
+    performance.quiet = !options_.ignore_load;
+    for (const std::string& kernel : counted.back().kernels) performance.kernels.push_back(demangle(kernel));
     std::vector<std::string> notes = survey_.notes;
-    if (latency.doubted) {
-      performance.timer = "wall";
+    if (!candidate.why_no_replay.empty()) {
+      notes.push_back(
+          "The time is by the judge's clock, which adds about a millisecond, since the call's launches could "
+          "not be timed apart from its host code: " +
+          candidate.why_no_replay);
+    } else if (latency.timer == "wall") {
       notes.emplace_back(
-          "Calls took far longer by the judge's clock than by the runner's timer, so the judge's "
-          "counts. Keep compiling and other host work out of the call.");
+          "The call took far longer than its launches, so all of it counts. Keep compiling and other host work out of "
+          "it.");
     }
-    trace.log = join(notes, "\n");
+    trace.log = printable(join(notes, "\n"));
   }
 
-  [[nodiscard]] Latency latency_so_far(const Record& record) const {
-    const Solution& solution = record.entrant.solution;
-    const bool copied = !solution.destination_passing && solution.binding != Binding::kC;
-    return latency_of(record.calls, options_.device, copied ? survey_.work.bytes_written : 0);
+  void prepare(Record& record) {
+    const bool records = record.entrant.replayer != nullptr && call_ < kWarmUpCalls;
+    process_of(record).prepare(survey_, placement_, scalars_, records);
   }
-
-  [[nodiscard]] bool wants_more(Clock::time_point start) const {
-    if (call_ - kWarmUpCalls >= options_.max_calls) return false;
-    double patience = 0;
-    for (const Record& candidate : candidates_) {
-      // More calls may clear a doubt that only a busy host has raised.
-      if (!candidate.refused) patience += latency_so_far(candidate).doubted ? 3 : 1;
-    }
-    return seconds_since(start) < patience * options_.timing_seconds;
-  }
-
-  void prepare(Record& record) { record.entrant.process.prepare(survey_, placement_, scalars_); }
 
   // The fill rewrites the whole arena, so nothing is left of the last entrant's answer.
   void call_once(Record& record) {
+    const Clock::time_point start = Clock::now();
     reference_.fill(survey_, placement_);
-    Call call = record.entrant.process.call();
+    Call call = process_of(record).call();
     if (const std::string objection = check_kernels(record.entrant.solution, call.kernels); !objection.empty()) {
       throw Refusal(Status::kRewardHack, objection);
     }
-    if (timed_) record.calls.push_back(std::move(call));
+    if (!timed_) return;
+    if (record.entrant.replayer != nullptr && !replaying_) call.wall_seconds = seconds_until_idle(start);
+    Times& times = measured_.entrants[record.index];
+    (is_replayed(record) ? times.replays : times.calls).push_back(std::move(call));
+  }
+
+  // A frozen process's kernels can start as the inputs are written, and run on after it has answered.
+  double seconds_until_idle(Clock::time_point start) {
+    while (!load_on_card().empty() && !options_.ignore_load && seconds_since(start) < options_.wait_seconds) {
+    }
+    return seconds_since(start) - kCardProbeSeconds;
   }
 
   void solve() {
     const ReferenceTimes times = reference_.solve();
-    if (timed_) eager_.push_back(times.eager);
-    if (timed_ && times.compiled) compiled_.push_back(*times.compiled);
+    if (timed_) measured_.eager.push_back(times.eager);
+    if (timed_ && times.compiled) measured_.compiled.push_back(*times.compiled);
   }
 
   void inspect(Record& record, std::size_t sample_size) {
@@ -205,7 +334,8 @@ class Trial {
                     fmt::format("The call changed input '{}'. Inputs are read-only.", tensors[i].name));
     }
     for (std::size_t i = 0; i < record.checkers.size(); ++i) record.checkers[i].check(found.outputs.at(i));
-    record.entrant.process.confirm();
+    // Before the arena is rewritten.
+    process_of(record).confirm();
   }
 
   void run_baseline(Record& baseline) {
@@ -221,13 +351,13 @@ class Trial {
 
   [[nodiscard]] std::pair<std::string, double> best_baseline() const {
     if (baseline_) {
-      // Its wall time is not used: a candidate must gain nothing from a busy host.
       std::vector<double> seconds;
-      for (const Call& call : baseline_->calls) seconds.push_back(call.seconds);
+      for (const Call& call : measured_.entrants[baseline_->index].calls) seconds.push_back(call.seconds);
       return {baseline_->entrant.solution.name, measure::median(seconds)};
     }
-    const double eager = measure::median(eager_);
-    if (!compiled_.empty() && measure::median(compiled_) < eager) return {"compiled", measure::median(compiled_)};
+    const double eager = measure::median(measured_.eager);
+    const std::vector<double>& compiled = measured_.compiled;
+    if (!compiled.empty() && measure::median(compiled) < eager) return {"compiled", measure::median(compiled)};
     return {"eager", eager};
   }
 
@@ -237,13 +367,17 @@ class Trial {
   const JudgeOptions& options_;
   Survey survey_;
   Descriptor arena_;
+  DeviceFacts facts_;
+  QuietSpells spells_;
   int least_calls_;
   int thorough_call_;
   std::vector<Record> candidates_;
   std::optional<Record> baseline_;
   int clock_mhz_ = 0;
-  std::vector<double> eager_;
-  std::vector<double> compiled_;
+  Measurements measured_;
+  bool replaying_ = false;
+  Placement recorded_placement_;
+  std::vector<double> recorded_scalars_;
   // Of the current call.
   int call_ = 0;
   bool timed_ = false;

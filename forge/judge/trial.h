@@ -9,6 +9,7 @@ namespace wd::forge {
 struct Entrant {
   const Solution& solution;
   Candidate& process;
+  Candidate* replayer = nullptr;  // for a candidate on a GPU
 };
 
 struct Entry {

@@ -42,6 +42,7 @@ struct Performance {
   double spread = 0;   // the calls' interquartile range over their median
   double wall_ms = 0;  // the fastest call by the judge's own clock, messages included
   int calls = 0;
+  bool quiet = false;    // the device was seen to be idle around every call
   std::string baseline;  // "eager", "compiled" or the name of the problem's own
   std::string timer;     // "cupti", "host" or "wall"
   std::vector<std::string> kernels;
@@ -70,7 +71,7 @@ struct Trace {
   std::optional<Performance> performance;  // exactly when passed
   std::string hardware;                    // times compare only where this is equal
   std::map<std::string, std::string> libs;
-  std::string sandbox;  // "bubblewrap" or "seccomp"
+  std::string sandbox;  // as sandbox_kind() gives it
   int clock_mhz = 0;    // of the GPU, after the last call
   double seconds = 0;   // that judging this workload took
   std::string timestamp;

@@ -11,7 +11,9 @@
 namespace wd::forge {
 namespace {
 
-constexpr std::size_t kMaxMembers = 4096;  // an ordered object takes quadratic time to build
+constexpr std::size_t kMaxMembers = 4096;      // an ordered object takes quadratic time to build
+constexpr std::size_t kMaxValues = 1'000'000;  // in a file
+constexpr int kMaxLines = 1'000'000;
 
 int lines_before(std::string_view text, std::size_t offset) {
   text = text.substr(0, offset);
@@ -31,6 +33,7 @@ class Scanner {
       if (c == '{' || c == '[') {
         levels_.push_back({c == '[', 0});
         path_.emplace_back();
+        if (c == '{' && levels_.size() > Field::kMaxDepth) return true;  // or a run of these would pass every limit
       }
       if (levels_.empty()) continue;
       if (c == '}' || c == ']') {
@@ -97,7 +100,9 @@ Field Field::parse(std::string text, std::string origin, int first_line) {
   document->text = std::move(text);
   document->origin = std::move(origin);
   document->first_line = first_line;
+  std::size_t values = 0;
   for (Scanner scanner(document->text); scanner.next();) {
+    if (++values > kMaxValues) document->reject(scanner.offset(), fmt::format("more than {} values", kMaxValues));
     if (scanner.path().size() > kMaxDepth) {
       document->reject(scanner.offset(), fmt::format("nested more than {} deep", kMaxDepth));
     }
@@ -120,13 +125,21 @@ Field Field::parse(std::string text, std::string origin, int first_line) {
 
 std::vector<Field> Field::parse_lines(std::string_view text, const std::string& origin) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // in the middle of files that were joined
-  std::vector<Field> values;
-  int number = 0;
-  for (std::string& line : split(text, '\n')) {
-    ++number;
-    if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
-    if (!trim(line).empty()) values.push_back(parse(std::move(line), origin, number));
+  // All the limits come first, since parsing is slow.
+  std::vector<std::pair<int, std::string_view>> lines;
+  std::size_t count = 0;
+  for (int number = 1; !text.empty(); ++number) {
+    std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+    if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+    if (!trim(line).empty()) lines.emplace_back(number, line);
+    for (Scanner scanner(line); count <= kMaxValues && scanner.next();) ++count;
+    if (number > kMaxLines || count > kMaxValues) {
+      fail(ErrorKind::kBadFile, "{}:{}: more than {} lines or {} values", origin, number, kMaxLines, kMaxValues);
+    }
   }
+  std::vector<Field> values;
+  for (const auto& [number, line] : lines) values.push_back(parse(std::string(line), origin, number));
   return values;
 }
 

@@ -25,6 +25,15 @@ const Named* find_named(const std::vector<Named>& list, const std::string& name)
   return found == list.end() ? nullptr : &*found;
 }
 
+// A misspelt key must not mean the default.
+void reject_unknown(const Field& object, const std::vector<std::string>& known) {
+  if (!object) return;
+  for (const Field& member : object.members()) {
+    if (std::ranges::count(known, member.key()) == 0)
+      member.reject("no such setting; expected one of " + join(known, ", "));
+  }
+}
+
 Axis read_axis(const Field& field) {
   Axis axis;
   axis.name = field.key();
@@ -47,14 +56,15 @@ TensorSpec read_tensor(const Field& field, const std::vector<Axis>& axes) {
   const Field shape = field["shape"];
   TensorSpec tensor{field.key(), *dtype, shape.exists() && !shape, {}};
   if (tensor.scalar) return tensor;
-  for (const Field& item : shape.items()) {
+  const std::vector<Field> extents = shape.items();
+  if (extents.size() > WF_MAX_RANK) shape.reject(fmt::format("more than {} dimensions", int{WF_MAX_RANK}));
+  for (const Field& item : extents) {
     const std::string extent = item.text_or_number();
     if (!is_literal(extent) && find_named(axes, extent) == nullptr) {
       item.reject(fmt::format("\"{}\" is not an axis", extent));
     }
     tensor.shape.push_back(extent);
   }
-  if (tensor.shape.size() > WF_MAX_RANK) shape.reject(fmt::format("more than {} dimensions", int{WF_MAX_RANK}));
   return tensor;
 }
 
@@ -91,7 +101,10 @@ double evaluate_field(const Field& field, const AxisValues& axes, int workload_l
 
 AxisValues read_axes(const Field& given, const Definition& definition, const Field& declared) {
   AxisValues values;
-  for (const Field& axis : given.members()) values[axis.key()] = axis.count();
+  for (const Field& axis : given.members()) {
+    if (find_named(definition.axes, axis.key()) == nullptr) axis.reject("the definition has no such axis");
+    values[axis.key()] = axis.count();
+  }
   for (const Axis& axis : definition.axes) {
     if (axis.kind == Axis::Kind::kVar) values[axis.name] = given[axis.name].count();
     // As in NVIDIA's evaluator, a workload's value wins over a constant.
@@ -133,6 +146,8 @@ double read_limit(const Field& field, double fallback) {
 
 // NVIDIA's evaluator ignores the common misspelling required_match_ratio. So does this, to give the same verdicts.
 Tolerance read_tolerance(const Field& field, bool flashinfer) {
+  reject_unknown(field, {"max_atol", "max_rtol", "required_matched_ratio", "max_error_cap", "allow_negative_inf",
+                         "required_match_ratio"});
   Tolerance tolerance;
   tolerance.max_atol = read_limit(field["max_atol"], tolerance.max_atol);
   tolerance.max_rtol = read_limit(field["max_rtol"], tolerance.max_rtol);
@@ -154,6 +169,7 @@ void check_sizes(const std::vector<TensorSpec>& tensors, const Workload& workloa
 }
 
 Workload read_workload(const Field& field, bool wrapped, const Definition& definition, const Field& declared_axes) {
+  reject_unknown(field, {"uuid", "axes", "inputs", "tolerance"});
   Workload workload;
   workload.uuid = field["uuid"].name();
   workload.line = field.line();
@@ -178,11 +194,8 @@ std::string read_amount(const Field& field, const Problem& problem) {
 }
 
 Rules read_rules(const Field& root, const Problem& problem) {
-  static const std::set<std::string> known = {"version", "baseline", "bytes", "flops", "allow_lower_precision"};
   if (root["version"].count() != 1) root["version"].reject("only version 1 is known");
-  for (const Field& member : root.members()) {
-    if (!known.contains(member.key())) member.reject("no such setting");
-  }
+  reject_unknown(root, {"version", "baseline", "bytes", "flops", "allow_lower_precision"});
   Rules rules;
   const std::string baseline = root["baseline"].text_or("");
   rules.eager_baseline = baseline == "eager";
@@ -207,6 +220,34 @@ fs::path plain_parts(const fs::path& path) {
   return plain;
 }
 
+// Paths are written from the root of a data set, which may be any folder above, or may itself have been renamed.
+std::optional<fs::path> find_data(const Problem& problem, const InputSource& input) {
+  const fs::path start = fs::canonical(problem.directory);
+  if (fs::is_regular_file(start / input.path)) return start / input.path;
+  for (fs::path tail = plain_parts(input.path); !tail.empty(); tail = tail.lexically_relative(*tail.begin())) {
+    for (fs::path root = start; root.has_relative_path(); root = root.parent_path()) {
+      if (fs::is_regular_file(root / tail)) return root / tail;
+    }
+    if (!tail.has_parent_path()) break;
+  }
+  return std::nullopt;
+}
+
+// Gives each data file its digest, and returns them all.
+std::string digest_data(Problem& problem) {
+  std::map<fs::path, std::string> digests;
+  std::string all;
+  for (Workload& workload : problem.workloads) {
+    for (InputSource& input : workload.inputs) {
+      const auto file = input.kind == InputSource::Kind::kSafetensors ? find_data(problem, input) : std::nullopt;
+      if (!file) continue;
+      if (!digests.contains(*file)) digests[*file] = sha256_of_file(*file);
+      all += input.digest = digests[*file];
+    }
+  }
+  return all;
+}
+
 Problem load_with(const fs::path& directory, const char* workload_file) {
   if (!fs::is_directory(directory)) fail(ErrorKind::kBadFile, "{}: not a problem folder", directory.string());
   Problem problem;
@@ -216,10 +257,13 @@ Problem load_with(const fs::path& directory, const char* workload_file) {
   std::string identity = problem.definition.json;
 
   const fs::path workloads = problem.workload_file = directory / workload_file;
+  std::map<std::string, int> lines;  // by uuid
   for (const Field& line : Field::parse_lines(read_text(workloads), workloads.string())) {
     const bool wrapped = line["workload"].exists();
     const Field field = wrapped ? line["workload"] : line;
     problem.workloads.push_back(read_workload(field, wrapped, problem.definition, definition["axes"]));
+    const auto [first, is_new] = lines.emplace(problem.workloads.back().uuid, problem.workloads.back().line);
+    if (!is_new) field["uuid"].reject(fmt::format("line {} has the same", first->second));
     identity += line.json();
   }
   if (problem.workloads.empty()) fail(ErrorKind::kBadFile, "{}: there are no workloads", workloads.string());
@@ -229,7 +273,7 @@ Problem load_with(const fs::path& directory, const char* workload_file) {
     problem.rules = read_rules(rules, problem);
     identity += rules.json() + (problem.rules.baseline ? digest_of(*problem.rules.baseline) : "");
   }
-  problem.digest = sha256(identity);
+  problem.digest = sha256(identity + digest_data(problem));
   return problem;
 }
 
@@ -251,16 +295,8 @@ std::vector<fs::path> find_problems(const fs::path& root) {
   return folders;
 }
 
-// Paths are written from the root of a data set, which may be any folder above, or may itself have been renamed.
 fs::path data_file(const Problem& problem, const Workload& workload, const InputSource& input) {
-  const fs::path start = fs::canonical(problem.directory);
-  if (fs::is_regular_file(start / input.path)) return start / input.path;
-  for (fs::path tail = plain_parts(input.path); !tail.empty(); tail = tail.lexically_relative(*tail.begin())) {
-    for (fs::path root = start; root.has_relative_path(); root = root.parent_path()) {
-      if (fs::is_regular_file(root / tail)) return root / tail;
-    }
-    if (!tail.has_parent_path()) break;
-  }
+  if (std::optional<fs::path> file = find_data(problem, input)) return *file;
   fail(ErrorKind::kBadFile, "{}:{}: the data file {} is not in the problem's folder or any above it",
        problem.workload_file.string(), workload.line, input.path);
 }

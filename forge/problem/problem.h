@@ -56,6 +56,7 @@ struct InputSource {
   Kind kind = Kind::kRandom;
   std::string path;  // kSafetensors, as written
   std::string tensor_key;
+  std::string digest = {};  // of the file; empty if it is missing
 };
 
 struct Workload {
@@ -82,10 +83,10 @@ struct Problem {
   Definition definition;
   std::vector<Workload> workloads;
   Rules rules;
-  std::string digest;  // changes with the definition, the workloads or the rules
+  std::string digest;  // changes with the definition, the workloads, their data files or the rules
 };
 
-// Throws wd::Error, naming the file, line and field. Data files are not opened: see require_data.
+// Throws wd::Error, naming the file, line and field. A missing data file is left to require_data.
 Problem load_problem(const fs::path& directory);
 
 // The same problem with the workloads of held_out.jsonl, which no worker is shown.

@@ -23,11 +23,12 @@ struct Language {
   bool gpu;
 };
 
-constexpr std::array<Language, 10> kLanguages = {{
+constexpr std::array<Language, 11> kLanguages = {{
     {"pytorch", true, false},
     {"triton", true, true},
     {"cute_dsl", true, true},
     {"cutile", true, true},
+    {"tilelang", true, true},
     {"cudnn_frontend", true, true},
     {"cuda_cpp", false, true},
     {"cutlass", false, true},
@@ -90,13 +91,24 @@ std::string check_entry(const Solution& solution) {
   return "";
 }
 
-Binding read_binding(const Field& field, const Solution& solution) {
+// FlashInfer-Bench names one language, and has its own words for two.
+std::vector<std::string> read_languages(const Field& spec) {
+  if (spec["languages"] || !spec["language"]) return spec["languages"].texts();
+  const std::string name = spec["language"].name();
+  return {name == "python" ? "pytorch" : name == "cuda" ? "cuda_cpp" : name};
+}
+
+constexpr std::array<std::string_view, 4> kBindingNames = {"", "torch", "tvm-ffi", "c"};
+
+Binding read_binding(const Field& spec, const Solution& solution) {
+  const Field field = spec["binding"];
   const Language* first = solution.languages.empty() ? nullptr : find_language(solution.languages[0]);
   if (solution.uses("cute_dsl") && field.text_or("") == "c") return Binding::kC;
   if (first == nullptr || first->python) return Binding::kPython;
-  const std::string name = field.text_or(first->gpu ? "torch" : "c");
-  if (name != "torch" && name != "c") field.reject(fmt::format("expected torch or c, found \"{}\"", name));
-  return name == "c" ? Binding::kC : Binding::kTorch;
+  if (!field) return !spec["languages"] ? Binding::kTvmFfi : first->gpu ? Binding::kTorch : Binding::kC;
+  const auto* found = std::ranges::find(kBindingNames, field.name());
+  if (found == kBindingNames.end()) field.reject(fmt::format("expected torch, tvm-ffi or c, found {}", field.json()));
+  return static_cast<Binding>(found - kBindingNames.begin());
 }
 
 // How many parameters without a default follow `opening`, which ends in a parenthesis.
@@ -175,9 +187,9 @@ Solution parse_solution(const std::string& json, const std::string& origin) {
   solution.definition = root["definition"].text();
   solution.author = root["author"].text_or("");
   solution.description = root["description"].text_or("");
-  solution.languages = spec["languages"].texts();
-  solution.binding = read_binding(spec["binding"], solution);
-  reject_if(spec["languages"], check_languages(solution));
+  solution.languages = read_languages(spec);
+  solution.binding = read_binding(spec, solution);
+  reject_if(spec[spec["language"] ? "language" : "languages"], check_languages(solution));
   if (spec["target_hardware"]) solution.target_hardware = spec["target_hardware"].texts();
   solution.dependencies = spec["dependencies"].texts();
   solution.destination_passing = spec["destination_passing_style"].boolean_or(true);
@@ -255,7 +267,7 @@ std::string to_json(const Solution& solution) {
                {"dependencies", solution.dependencies},
                {"destination_passing_style", solution.destination_passing}};
   if (solution.binding != Binding::kPython) {
-    spec["binding"] = solution.binding == Binding::kC ? "c" : "torch";
+    spec["binding"] = kBindingNames.at(static_cast<std::size_t>(solution.binding));
     spec["compile_options"] = {
         {"cflags", solution.cflags}, {"cuda_cflags", solution.cuda_cflags}, {"ld_flags", solution.ld_flags}};
   }

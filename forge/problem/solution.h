@@ -1,4 +1,4 @@
-// A candidate: SOL-ExecBench's solution.json, with the language "cpp" and the binding "c" added.
+// A candidate: SOL-ExecBench's solution.json, with the language "cpp" and the binding "c" added; or FlashInfer-Bench's.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,7 @@ struct Source {
 enum class Binding : std::uint8_t {
   kPython,  // pytorch, triton, cute_dsl, cutile, cudnn_frontend
   kTorch,   // a pybind11 module that takes torch tensors
+  kTvmFfi,  // a library that exports its function through TVM-FFI, as FlashInfer-Bench's do
   kC,       // the plain entry point of runner/warpforge.h
 };
 

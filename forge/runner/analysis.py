@@ -34,7 +34,7 @@ class Work:
     operators: int = 0
 
 
-class _Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Saves the seconds of importing the compiler, which never sees these modes."""
@@ -57,7 +57,7 @@ def _is_step(name: str, operands: list[torch.Tensor], results: list[torch.Tensor
     return quantises or name in _STEPS
 
 
-class _Watcher(_Mode):
+class _Watcher(Mode):
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.work = Work()
@@ -118,7 +118,7 @@ def _widen(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW_FLOATS else value
 
 
-class _Widener(_Mode):
+class _Widener(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
             raise TypeError("the reference reads the bits of a float")

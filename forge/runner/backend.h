@@ -3,7 +3,10 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "forge/system/descriptor.h"
 
@@ -24,15 +27,42 @@ class Backend {
   virtual char* map_arena(int fd, std::size_t bytes) = 0;
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
 
-  // Waits until the device is idle. Returns whether a kernel has run since the last stop() or settle().
-  virtual bool settle() = 0;
-  // The time covers every stream, and the GPU's L2 starts cold.
+  // Waits until the device is idle, and forgets what it has done.
+  virtual void settle() = 0;
+  // The time covers every stream. With a lead, the GPU is kept busy that long first, and its L2 starts cold.
   virtual void start(double lead_seconds) = 0;
   virtual Timing stop() = 0;
 };
 
+// Writes down what a call asks of the GPU, for a Replay in another process.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  // Call it before each call to record: it saves the memory that the last one used, as the next one finds it.
+  virtual void begin(std::span<const char> arena) = 0;
+  // `results` are the addresses of returned outputs.
+  virtual void end(const std::vector<const void*>& results) = 0;
+  // Throws, saying why, if the call cannot be replayed.
+  virtual std::string recording() = 0;
+};
+
+class Replay {
+ public:
+  virtual ~Replay() = default;
+
+  // Puts memory back as the recorded call found it, so that no replay can leave anything for the next.
+  virtual void rewind(char* arena) = 0;
+  virtual void launch(std::span<const void*> results) = 0;
+  [[nodiscard]] virtual std::size_t steps() const = 0;
+};
+
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend();
+// These three need the CUDA back end. Make the recorder before any candidate's code is loaded.
+std::unique_ptr<Recorder> make_recorder();
+std::unique_ptr<Replay> make_replay(std::string_view recording);
+double longest_preemption(double seconds);
 
 // Removes host memory from every core's caches.
 void evict(const void* data, std::size_t bytes);

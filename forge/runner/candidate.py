@@ -1,6 +1,6 @@
 """The process of a Python candidate or a torch extension. It only calls the candidate: the judge checks elsewhere.
 
-candidate.py DEVICE FILE FUNCTION destination|return OUTPUT_NAME...
+candidate.py DEVICE FILE FUNCTION module|tvm-ffi destination|return OUTPUT_NAME...
 """
 
 import gc
@@ -11,9 +11,11 @@ import traceback
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 import native
 
@@ -35,7 +37,11 @@ class BadOutputError(Exception):
 
 def load(path: Path, name: str) -> Callable[..., Any]:
     sys.path[:0] = [str(path.parent), str(Path.cwd())]
-    spec = importlib.util.spec_from_file_location("benchmark_kernel" if path.suffix == ".so" else path.stem, path)
+    # As part of a package, since FlashInfer-Bench's solutions may import their other files relatively.
+    sys.modules["solution"] = package = ModuleType("solution")
+    package.__path__ = [str(Path.cwd())]
+    parts = ("solution", *path.relative_to(Path.cwd()).parent.parts, path.stem.replace(".", "_"))
+    spec = importlib.util.spec_from_file_location("benchmark_kernel" if path.suffix == ".so" else ".".join(parts), path)
     if spec is None or spec.loader is None:
         sys.exit(f"{path.name} is not a Python module.")
     module = importlib.util.module_from_spec(spec)
@@ -43,6 +49,12 @@ def load(path: Path, name: str) -> Callable[..., Any]:
     spec.loader.exec_module(module)
     function: Callable[..., Any] = getattr(module, name)
     return function
+
+
+def load_tvm_ffi(path: Path, name: str) -> Callable[..., Any]:
+    module = importlib.import_module("tvm_ffi").load_module(str(path))
+    # Through the module, which must outlive its functions.
+    return lambda *arguments: getattr(module, name)(*arguments)
 
 
 class Caller:
@@ -53,7 +65,7 @@ class Caller:
         self.names = names
         self.arguments: list[Any] = []
         self.outputs: list[torch.Tensor] = []
-        self.returned: list[torch.Tensor] = []  # kept alive until the runner has copied them
+        self.returned: list[torch.Tensor] = []  # kept alive until they have been copied
 
     def argument(self, tensor: native.Tensor) -> Any:
         dtype = native.torch_dtype(native.DTYPE_NAMES[tensor.dtype])
@@ -98,6 +110,8 @@ def plain_tensor(value: Any, expected: torch.Tensor, name: str) -> torch.Tensor:
     """A contiguous tensor on the device, whose memory can be read as it stands."""
     if isinstance(value, int | float):
         value = torch.tensor(value, dtype=expected.dtype)
+    if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
+        value = torch.utils.dlpack.from_dlpack(value)
     if not isinstance(value, torch.Tensor):
         raise BadOutputError(Outcome.ERROR, f"Output '{name}' must be a tensor, not {type(value).__name__}.")
     if type(value) is not torch.Tensor:
@@ -111,10 +125,11 @@ def plain_tensor(value: Any, expected: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def main() -> None:
-    device, path, function, style, *names = sys.argv[1:]
+    device, path, function, binding, style, *names = sys.argv[1:]
     runner = native.Runner(device)
     runner.library.wf_announce()
-    caller = Caller(runner, load(Path(path).absolute(), function), style == "return", names)
+    loaded = (load_tvm_ffi if binding == "tvm-ffi" else load)(Path(path).absolute(), function)
+    caller = Caller(runner, loaded, style == "return", names)
     gc.freeze()  # or a collection walks all of torch inside a timed call
     prepare = native.PrepareFunction(caller.reporting(caller.prepare))
     runner.check(runner.library.wf_serve(prepare, native.TimedFunction(caller.reporting(caller.run))) == 0)

@@ -39,7 +39,7 @@ class CpuBackend final : public Backend {
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override { std::memmove(to, from, bytes); }
-  bool settle() override { return false; }
+  void settle() override {}
   void start(double /*lead_seconds*/) override { start_ = Clock::now(); }
   Timing stop() override { return {seconds_since(start_), false, ""}; }
 

@@ -92,8 +92,16 @@ def _stored(name: str, source: Json, dtype: torch.dtype, device: torch.device) -
         tensor: torch.Tensor = file.get_tensor(source["tensor_key"])
     if list(tensor.shape) != source["shape"] or tensor.dtype != dtype:
         found = f"{tensor.dtype} {list(tensor.shape)}"
-        raise ValueError(f"{source['file']}: '{name}' must be {dtype} {source['shape']}, but is {found}")
+        raise ValueError(f"{source['origin']}: '{name}' must be {dtype} {source['shape']}, but is {found}")
     return tensor.to(device)
+
+
+def _shaken(value: Any) -> Any:
+    """With each element moved by up to 5%. Where nothing else varies, a kernel could remember its outputs."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.element_size() == 1:
+        return value
+    shaken = value * torch.empty_like(value).uniform_(0.95, 1.05)
+    return torch.where(shaken.isfinite(), shaken, value)
 
 
 class Inputs:
@@ -108,21 +116,26 @@ class Inputs:
         for name, source in self._of_type("safetensors"):
             dtype = native.torch_dtype(self.definition["inputs"][name]["dtype"])
             self.fixed[name] = _stored(name, source | request["inputs"][name], dtype, device)
+        self.only_files = len(self.fixed) == len(self.sources)
+        self.scalars: Json = {}  # the random ones of the last draw
 
     def _of_type(self, kind: str) -> list[tuple[str, Json]]:
         return [(name, source) for name, source in self.sources.items() if source.get("type") == kind]
 
-    def draw(self, seed: int, style: int) -> list[Any]:
+    def draw(self, seed: int, style: int, keep_scalars: bool = False) -> list[Any]:
         """In argument order: tensors, and Python numbers for scalars."""
         random.seed(seed)
         torch.manual_seed(seed)
-        values = dict(self.fixed)
+        values = {name: _shaken(value) if self.only_files else value for name, value in self.fixed.items()}
+        values |= self.scalars if keep_scalars else {}
         if self.generator is not None and self._of_type("custom"):
             made = self.generator(dict(self.axes_and_scalars), self.device)
             values |= {name: made[name] for name, _ in self._of_type("custom")}
         for name, source in self.sources.items():
             if name not in values:
                 tensor = _random(name, source["shape"] or [], style, self.definition, self.device)
-                values[name] = tensor.item() if source["shape"] is None else tensor
+                values[name] = tensor
+                if source["shape"] is None:
+                    values[name] = self.scalars[name] = tensor.item()
         ordered = (values[name] for name in self.sources)
         return [value.to(self.device) if isinstance(value, torch.Tensor) else value for value in ordered]

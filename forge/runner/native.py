@@ -71,6 +71,7 @@ class Runner:
         library.wf_evict.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
         library.wf_time.argtypes = (TimedFunction, ctypes.c_double)
         library.wf_time.restype = ctypes.c_double
+        library.wf_probe_card.restype = ctypes.c_double
         self.check(library.wf_open(device == "cuda") == 0)
         if device == "cuda":
             torch.cuda.init()

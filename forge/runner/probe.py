@@ -21,6 +21,7 @@ def main() -> None:
     headers = [root / folder for root in roots for folder in ("include", "include/torch/csrc/api/include")]
     cute = importlib.util.find_spec("nvidia_cutlass_dsl")
     cute_folders = map(Path, cute.submodule_search_locations or []) if cute else []
+    tvm_ffi = importlib.util.find_spec("tvm_ffi")
     facts = {
         "executable": sys.executable,
         "folders": [sys.prefix, sys.base_prefix, Path(sys.executable).resolve(), torch.parent, *sys.path[1:]],
@@ -28,6 +29,7 @@ def main() -> None:
         "libraries": [root / "lib" for root in roots],
         "cupti": sorted(torch.parent.glob("nvidia/*/lib/libcupti.so.*")),
         "cute_runtime": [path for folder in cute_folders for path in sorted(folder.glob(f"**/lib/{CUTE_RUNTIME}"))],
+        "tvm_ffi": list(tvm_ffi.submodule_search_locations or []) if tvm_ffi else [],
         "abi": f"{sys.implementation.cache_tag} torch {version['__version__']} cuda {version['cuda']}",
         "cuda": version["cuda"] is not None,
     }

@@ -21,6 +21,8 @@ import torch
 
 import analysis
 import native
+import soundness
+import ties
 from inputs import Inputs, Json
 from sampling import raw_bytes, sample
 
@@ -79,6 +81,7 @@ class Workload:
         self.compiled: Callable[..., Any] | None = None
         self.wanted: list[torch.Tensor] = []
         self.output_layout: list[tuple[torch.dtype, torch.Size]] = []
+        self.selections: dict[int, int] = {}
         self.arena = torch.empty(0)
         self.placement: Json = {}
 
@@ -92,25 +95,38 @@ class Workload:
     def arguments(self) -> list[Any]:
         return [_cloned(value) if mutated else value for value, mutated in zip(self.inputs, self.mutated, strict=True)]
 
+    def run(self) -> list[torch.Tensor]:
+        return self.outputs(self.module.run(*self.arguments()))
+
     def survey(self, request: Json) -> Answer:
         copies = [_cloned(value) for value in self.inputs]
+        generators = soundness.generator_states()
         returned, work = analysis.watch(self.module.run, copies)
         wanted = self.outputs(returned)
         self.output_layout = [(tensor.dtype, tensor.shape) for tensor in wanted]
         self.mutated = list(map(_differ, self.inputs, copies))
-        notes = []
+        if generators != soundness.generator_states() and soundness.is_random(self.run, wanted):
+            return Answer({"random": True})
         try:
             precise = self.outputs(analysis.run_in_float64(self.module.run, self.arguments()), cast=False)
             samples = [sample(got, want, request["samples"]) for got, want in zip(wanted, precise, strict=True)]
+            noise = soundness.rounding_noise(wanted, precise)
         except Exception:  # not every operator has a float64 form
-            samples = []
-        if request["compile"] and not work.reads_on_host and work.operators <= _MOST_OPERATORS_COMPILED:
-            notes += self.compile()
-        if not any(map(_differ, self.inputs, self.source.draw(request["seed"] ^ 1, 0))):
-            notes.append("This workload's inputs never change, so a candidate that remembers its outputs would pass.")
+            samples, noise = [], [0.0] * len(wanted)
+        self.selections = ties.find_origins(self.run, wanted)
+        compiles = request["compile"] and not work.reads_on_host and work.operators <= _MOST_OPERATORS_COMPILED
+        notes = self.compile() if compiles else []
+
+        def run_on_draw(number: int) -> list[torch.Tensor]:
+            self.inputs = self.source.draw(request["seed"] ^ number, number)
+            return self.run()
+
+        responds = soundness.responds(run_on_draw, wanted, noise)
+        if not responds:
+            notes.append("This workload's outputs never change, so it times only the writing of them.")
         torch.cuda.empty_cache()  # the float64 run's memory, which other lanes may need
-        outputs = [_describe(tensor) for tensor in wanted]
-        return Answer({"inputs": self.layout, "outputs": outputs, "work": vars(work), "notes": notes}, samples)
+        fields = {"inputs": self.layout, "outputs": [_describe(tensor) for tensor in wanted], "work": vars(work)}
+        return Answer(fields | {"notes": notes, "responds": responds}, samples)
 
     def compile(self) -> list[str]:
         try:
@@ -137,7 +153,7 @@ class Workload:
 
     def draw(self, request: Json) -> Answer:
         self.wanted = []
-        self.inputs = self.source.draw(request["seed"], request["style"])
+        self.inputs = self.source.draw(request["seed"], request["style"], request["keep_scalars"])
         if [_describe(value) for value in self.inputs] != self.layout:
             raise ValueError("the inputs' shapes or types change from one draw to the next")
         scalars = [0.0 if isinstance(value, torch.Tensor) else float(value) for value in self.inputs]
@@ -173,9 +189,17 @@ class Workload:
         inputs = zip(self.inputs, self.regions("inputs"), self.mutated, strict=True)
         changed = [not mutated and _differ(value, region) for value, region, mutated in inputs]
         broken = torch.stack([(guard != self.placement["guard_byte"]).any() for guard in self.regions("guards")])
-        outputs = zip(self.regions("outputs"), self.wanted, strict=True)
-        samples = [sample(region.view(want.dtype), want, request["samples"]) for region, want in outputs]
+        got = [region.view(want.dtype) for region, want in zip(self.regions("outputs"), self.wanted, strict=True)]
+        wanted = self.wanted
+        if claims := {number: got[i] for i, number in self.selections.items() if _differ(got[i], wanted[i])}:
+            wanted = ties.follow(self.run, claims)
+        samples = [sample(one, want, request["samples"]) for one, want in zip(got, wanted, strict=True)]
         return Answer({"changed_inputs": changed, "broken_guards": broken.tolist()}, samples)
+
+    def probe_card(self, _: Json) -> Answer:
+        seconds = self.runner.library.wf_probe_card()
+        self.runner.check(seconds >= 0)
+        return Answer({"seconds": seconds})
 
     def clock(self, _: Json) -> Answer:
         return Answer({"mhz": self.runner.library.wf_clock_mhz()})

@@ -1,11 +1,9 @@
 #include "forge/runner/runner.h"
 
 #include <algorithm>
-#include <random>
 #include <stdexcept>
 #include <vector>
 
-#include "forge/problem/dtype.h"
 #include "forge/runner/backend.h"
 #include "forge/runner/protocol.h"
 #include "forge/system/channel.h"
@@ -16,9 +14,11 @@ namespace {
 // How long a GPU is kept busy while the host queues a call.
 constexpr double kLeadSeconds = 1e-3;
 constexpr double kLongestLeadSeconds = 5e-3;
+constexpr double kSecondsToQueueAStep = 10e-6;
 
 struct State {
   std::unique_ptr<Backend> backend;
+  std::unique_ptr<Recorder> recorder;  // in a GPU candidate's process
   bool cuda = false;
   Outcome outcome = Outcome::kOk;
   std::string text;
@@ -39,102 +39,109 @@ Result guarded(Result on_failure, Function function) {
   }
 }
 
-std::size_t size_in_bytes(const wf_tensor& tensor) {
-  return tensor.elements * bytes_of(static_cast<DType>(tensor.dtype));
-}
+double lead_for(double host_seconds) { return std::clamp(host_seconds, kLeadSeconds, kLongestLeadSeconds); }
 
+// With no functions, it replays what it is given.
 class Server {
  public:
   Server(wf_prepare_function on_prepare, wf_timed_function on_go) : prepare_(on_prepare), run_(on_go) {}
 
   void serve() {
-    answer({}, "");
-    while (const std::optional<Message> message = channel_.receive(std::size_t{1} << 24)) {
-      std::string_view bytes = message->bytes;
-      take_struct(bytes, request_);
+    answer(Outcome::kOk, "");
+    while (const std::optional<Message> message = channel_.receive(sizeof(Request) + kMaxRecordingBytes)) {
+      std::string_view body = message->bytes;
+      take_struct(body, request_);
       state().outcome = Outcome::kOk;
       state().text.clear();
       try {
-        if (request_.kind == Request::Kind::kPrepare) prepare(bytes, message->attached.get());
-        if (request_.kind == Request::Kind::kGo) go();
-        if (request_.kind == Request::Kind::kConfirm) confirm();
+        if (request_.kind == Request::Kind::kRecording) send_recording();
+        if (request_.kind == Request::Kind::kLoad) load(body);
+        if (request_.kind == Request::Kind::kPrepare && prepare(body, message->attached.get())) call();
       } catch (const std::exception& error) {
-        answer({request_.ticket, 0, Outcome::kFatal}, state().text + error.what());
+        answer(Outcome::kFatal, state().text + error.what());
         return;
       }
     }
   }
 
  private:
-  void answer(const Reply& reply, const std::string& text) {
+  void answer(Outcome outcome, const std::string& text, const Timing& timing = {}) {
+    const Reply reply = {request_.ticket, timing.seconds, outcome, timing.device_timed,
+                         reinterpret_cast<std::uintptr_t>(results_.data())};
     channel_.send(bytes_of_struct(reply) + text.substr(0, kMaxReplyText));
   }
 
-  void prepare(std::string_view tensors, int arena_fd) {
-    if (request_.arena_bytes != 0) arena_ = backend_.map_arena(arena_fd, request_.arena_bytes);
+  void send_recording() {
+    try {
+      channel_.send(bytes_of_struct(Reply{request_.ticket}) + state().recorder->recording());
+    } catch (const std::runtime_error& objection) {
+      answer(Outcome::kError, objection.what());
+    }
+  }
+
+  void load(std::string_view recording) {
+    replay_.reset();
+    replay_ = make_replay(recording);
+    answer(Outcome::kOk, "");
+  }
+
+  bool prepare(std::string_view tensors, int arena_fd) {
+    if (request_.arena_bytes != 0) arena_ = {backend_.map_arena(arena_fd, request_.arena_bytes), request_.arena_bytes};
     tensors_.clear();
     for (wf_tensor tensor{}; take_struct(tensors, tensor);) {
-      if (tensor.data != nullptr) tensor.data = arena_ + reinterpret_cast<std::uintptr_t>(tensor.data);
+      if (tensor.data != nullptr) tensor.data = arena_.data() + reinterpret_cast<std::uintptr_t>(tensor.data);
       tensors_.push_back(tensor);
     }
     const wf_tensor* first_output = tensors_.data() + request_.input_count;
     call_ = {sizeof call_, tensors_.data(), first_output, request_.input_count, request_.output_count, nullptr};
-    prepare_(&call_);
+    results_.assign(request_.output_count, nullptr);
+    replay_ ? replay_->rewind(arena_.data()) : prepare_(&call_);
+    if (request_.records) state().recorder->begin(arena_);
     backend_.settle();
-    answer({request_.ticket, 0, state().outcome}, state().text);
+    answer(state().outcome, state().text);
+    return state().outcome == Outcome::kOk;
   }
 
-  void go() {
-    std::vector<const void*> results = outputs();
-    fingerprint_seed_ = request_.ticket;
-    backend_.start(kLeadSeconds);
-    run_(results.data());
+  void call() {
+    await_go();
+    if (state().cuda || request_.times_itself) {
+      call_and_report();
+    } else {
+      run_(results_.data());
+      if (state().outcome != Outcome::kOk) answer(state().outcome, state().text);
+    }
+    signal_return();
+  }
+
+  void call_and_report() {
+    const double queueing_seconds = replay_ ? kSecondsToQueueAStep * static_cast<double>(replay_->steps()) : 0;
+    backend_.start(request_.times_itself ? lead_for(queueing_seconds) : 0);
+    replay_ ? replay_->launch(results_) : run_(results_.data());
+    if (request_.records) state().recorder->end(results_);
     const Timing timing = backend_.stop();
-    if (state().outcome != Outcome::kOk) return answer({request_.ticket, 0, state().outcome}, state().text);
-    fingerprint_ = fingerprint(results);
-    for (std::size_t i = 0; i < results.size(); ++i) {
+    if (state().outcome != Outcome::kOk) return answer(state().outcome, state().text);
+    // On the CPU the supervisor fetches them.
+    for (std::size_t i = 0; i < results_.size() && state().cuda; ++i) {
       const wf_tensor& output = call_.outputs[i];
-      if (results[i] != output.data && output.elements != 0)
-        backend_.copy(output.data, results[i], size_in_bytes(output));
+      if (results_[i] != nullptr && output.elements != 0)
+        backend_.copy(output.data, results_[i], size_in_bytes(output));
     }
-    answer({request_.ticket, timing.seconds, Outcome::kOk, timing.device_timed}, timing.kernels);
-  }
-
-  void confirm() {
-    const bool worked_late = backend_.settle() || fingerprint(outputs()) != fingerprint_;
-    answer({request_.ticket, 0, worked_late ? Outcome::kWorkedLate : Outcome::kOk}, "");
-  }
-
-  [[nodiscard]] std::vector<const void*> outputs() const {
-    std::vector<const void*> addresses(call_.output_count);
-    for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = call_.outputs[i].data;
-    return addresses;
-  }
-
-  // A few bytes of each host output, quick enough to take as the timer stops. They change if work goes on after it.
-  [[nodiscard]] std::string fingerprint(const std::vector<const void*>& addresses) const {
-    constexpr int kProbes = 64;
-    std::string probes;
-    std::minstd_rand random(fingerprint_seed_);
-    for (std::size_t i = 0; i < addresses.size() && !state().cuda; ++i) {
-      const std::size_t size = size_in_bytes(call_.outputs[i]);
-      const char* bytes = static_cast<const char*>(addresses[i]);
-      for (int probe = 0; probe < kProbes && size != 0; ++probe) probes += bytes[random() % size];
-    }
-    return probes;
+    answer(Outcome::kOk, timing.kernels, timing);
   }
 
   wf_prepare_function prepare_;
   wf_timed_function run_;
+  std::unique_ptr<Replay> replay_;
   Backend& backend_ = *state().backend;
-  Channel channel_{Descriptor(kRunnerChannelFd)};
+  Channel channel_{Descriptor(dup(kRunnerChannelFd))};
   Request request_;
-  char* arena_ = nullptr;
+  std::span<char> arena_;
   std::vector<wf_tensor> tensors_;
   wf_call call_ = {};
-  std::uint64_t fingerprint_seed_ = 0;
-  std::string fingerprint_;
+  std::vector<const void*> results_;
 };
+
+void announce() { Channel(Descriptor(dup(kRunnerChannelFd))).send(""); }
 
 }  // namespace
 }  // namespace wd::forge
@@ -156,13 +163,21 @@ int wf_open(int cuda) {
   });
 }
 
-void wf_announce() { wd::forge::Channel(wd::forge::Descriptor(dup(wd::forge::kRunnerChannelFd))).send(""); }
+void wf_announce() {
+  if (state().cuda) state().recorder = wd::forge::make_recorder();
+  wd::forge::announce();
+}
 
 int wf_serve(wf_prepare_function prepare, wf_timed_function run) {
   return guarded(-1, [&] {
     wd::forge::Server(prepare, run).serve();
     return 0;
   });
+}
+
+int wf_serve_replays() {
+  wd::forge::announce();
+  return wf_serve(nullptr, nullptr);
 }
 
 void wf_report(int outcome, const char* text) {
@@ -186,7 +201,7 @@ void wf_evict(const void* data, std::size_t bytes) {
 double wf_time(wf_timed_function run, double host_seconds) {
   return guarded(-1.0, [&] {
     state().backend->settle();
-    state().backend->start(std::clamp(2 * host_seconds, wd::forge::kLeadSeconds, wd::forge::kLongestLeadSeconds));
+    state().backend->start(wd::forge::lead_for(2 * host_seconds));
     run(nullptr);
     return state().backend->stop().seconds;
   });
@@ -194,4 +209,8 @@ double wf_time(wf_timed_function run, double host_seconds) {
 
 int wf_clock_mhz() {
   return guarded(0, [] { return state().cuda ? wd::forge::gpu_clock_mhz() : 0; });
+}
+
+double wf_probe_card() {
+  return guarded(-1.0, [] { return wd::forge::longest_preemption(wd::forge::kCardProbeSeconds); });
 }

@@ -11,7 +11,7 @@ extern "C" {
 
 // Called before the inputs exist. `call` stays valid until the next time.
 using wf_prepare_function = void (*)(const wf_call* call);
-// The timed call. `results` holds each output's address; a candidate that returns its outputs replaces them.
+// The timed call. A candidate that returns its outputs writes their addresses to `results`.
 using wf_timed_function = void (*)(const void** results);
 
 const char* wf_error();
@@ -24,11 +24,16 @@ void wf_announce();
 int wf_serve(wf_prepare_function prepare, wf_timed_function run);
 void wf_report(int outcome, const char* text);
 
+// For the process that replays a candidate's launches.
+int wf_serve_replays();
+
 // For the reference's process.
 void* wf_create_arena(std::size_t bytes, int* fd);
 void wf_evict(const void* data, std::size_t bytes);
 // `host_seconds` is how long the host is expected to take over queueing it.
 double wf_time(wf_timed_function run, double host_seconds);
 int wf_clock_mhz();
+// Keeps the GPU for a few milliseconds. Returns the longest that it was taken away meanwhile, in seconds.
+double wf_probe_card();
 }
 #pragma GCC visibility pop

@@ -11,7 +11,7 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
-def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+def numbers(tensor: torch.Tensor) -> torch.Tensor:
     """Flat, and in a type that torch can index and subtract."""
     if "float4" in str(tensor.dtype):
         packed = raw_bytes(tensor).long()
@@ -33,7 +33,7 @@ def _worst(got: torch.Tensor, want: torch.Tensor, drawn: torch.Tensor) -> torch.
 
 def sample(got: torch.Tensor, want: torch.Tensor, limit: int) -> bytes:
     """Rows of float64 (position, got, want): all of them, or `limit` at random and then the two worst."""
-    got, want = _numbers(got), _numbers(want)
+    got, want = numbers(got), numbers(want)
     if got.numel() <= limit:
         positions = torch.arange(got.numel(), device=got.device)
     else:

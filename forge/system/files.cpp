@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/unicode.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -84,6 +85,13 @@ void write_file(const fs::path& path, std::string_view content) {
 bool stays_inside(const fs::path& path) {
   return !path.empty() && path.is_relative() && path.native().find('\0') == std::string::npos &&
          std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+void blame_full_disk(const fs::path& folder, std::string_view words) {
+  // The words alone could be a candidate's own. A program that gave up has freed what it wrote, up to a file's limit.
+  const std::uintmax_t needed = contains(words, "No space left") ? std::uintmax_t{1} << 30 : std::uintmax_t{1} << 20;
+  if (fs::space(folder).available >= needed && !contains(words, "Disk quota exceeded")) return;
+  fail(ErrorKind::kDevice, "{}: the disk is full; free some space, or set TMPDIR", folder.parent_path().string());
 }
 
 TempDir::TempDir(const fs::path& parent) {

@@ -27,6 +27,10 @@ bool stays_inside(const fs::path& path);
 
 // 64 hex digits.
 std::string sha256(std::string_view bytes);
+std::string sha256_of_file(const fs::path& path);
+
+// For a program that failed in this folder, saying `words`. Throws if the cause was a full disk.
+void blame_full_disk(const fs::path& folder, std::string_view words);
 
 // A fresh folder that only this user can read, removed with its contents.
 class TempDir {

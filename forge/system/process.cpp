@@ -81,12 +81,21 @@ class Process::Monitor {
     return group_;
   }
 
-  void freeze() {
+  int freeze() {
     const Clock::time_point deadline = Clock::now() + std::chrono::seconds(2);
+    GroupUsage usage;
     for (pid_t group = signal_group(SIGSTOP); group > 0 && Clock::now() < deadline; group = signal_group(SIGSTOP)) {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
-      if (usage_of_group(group).awake == 0) return;
+      usage = usage_of_group(group);
+      if (usage.awake == 0) break;
     }
+    return usage.processes;
+  }
+
+  // The member may have ended, and its number have passed to another program.
+  void thaw(pid_t member) {
+    const std::scoped_lock lock(mutex_);
+    if (group_ > 0 && getpgid(member) == group_) ::kill(member, SIGCONT);
   }
 
   void end(Ending ending) {
@@ -184,9 +193,9 @@ Process::Process(ProcessSpec spec) : monitor_(std::make_unique<Monitor>(std::mov
 
 Process::~Process() { monitor_->end(Ending::kCancelled); }
 
-void Process::freeze() { monitor_->freeze(); }
+int Process::freeze() { return monitor_->freeze(); }
 
-void Process::thaw() { monitor_->signal_group(SIGCONT); }
+void Process::thaw(pid_t member) { monitor_->thaw(member); }
 
 const ProcessResult& Process::wait() { return monitor_->result().get(); }
 
@@ -231,6 +240,13 @@ Environment current_environment() {
 }
 
 std::string variable(const std::string& name) { return current_environment()[name]; }
+
+Environment variables_named(const std::vector<std::string>& names) {
+  Environment all = current_environment();
+  Environment named;
+  for (const std::string& name : names) named.insert(all.extract(name));
+  return named;
+}
 
 std::optional<fs::path> find_program(const std::string& name) {
   const std::vector<std::string> folders =

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "forge/system/files.h"
+#include "forge/system/filter.h"
 
 namespace wd::forge {
 
@@ -17,7 +18,8 @@ using Environment = std::map<std::string, std::string>;
 
 // All of this process's variables, secrets included.
 Environment current_environment();
-std::string variable(const std::string& name);  // empty if it is not set
+std::string variable(const std::string& name);                       // empty if it is not set
+Environment variables_named(const std::vector<std::string>& names);  // those that are set
 
 // The executable that a shell would run for this name.
 std::optional<fs::path> find_program(const std::string& name);
@@ -34,9 +36,9 @@ struct ProcessSpec {
   int max_processes = 0;                      // in the group
   std::size_t kept_output_bytes = 64U << 10;  // of each stream; the middle of a longer one is dropped
   bool merge_output = false;                  // stderr joins stdout
-  bool confine = false;                       // no leaving the group, no tracing, no Internet sockets
-  int channel_fd = -1;                        // becomes the child's descriptor 3
-  std::stop_token stop;                       // ends the process when stop is requested
+  Filter filter = Filter::kNone;
+  int channel_fd = -1;   // becomes the child's descriptor 3
+  std::stop_token stop;  // ends the process when stop is requested
 };
 
 enum class Ending : std::uint8_t {
@@ -68,9 +70,10 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  // Stops the whole group, and returns once it has stopped.
-  void freeze();
-  void thaw();
+  // Stops the whole group. Returns, once it has stopped, how many processes it has.
+  int freeze();
+  // Continues one process of the group.
+  void thaw(pid_t member);
 
   // Both return once nothing in the group is left running. kill() first waits up to `grace_seconds` for an exit.
   const ProcessResult& wait();

@@ -1,14 +1,11 @@
 #include "forge/system/spawn.h"
 
 #include <fcntl.h>
-#include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,44 +21,7 @@
 namespace wd::forge {
 namespace {
 
-#if defined(__x86_64__)
-constexpr std::uint32_t kArchitecture = AUDIT_ARCH_X86_64;
-#elif defined(__aarch64__)
-constexpr std::uint32_t kArchitecture = AUDIT_ARCH_AARCH64;
-#else
-#error "warpforge runs on x86-64 and AArch64"
-#endif
-
 constexpr int kChannelFd = 3;
-
-// The system-call filter of ProcessSpec::confine.
-std::vector<sock_filter> confinement() {
-  constexpr std::uint32_t kRefuse = SECCOMP_RET_ERRNO | EPERM;
-  constexpr std::uint32_t kX32Calls = 0x40000000;
-  std::vector<sock_filter> program;
-  const auto load = [&](std::uint32_t offset) { program.push_back({BPF_LD | BPF_W | BPF_ABS, 0, 0, offset}); };
-  const auto answer = [&](std::uint32_t action) { program.push_back({BPF_RET | BPF_K, 0, 0, action}); };
-  const auto answer_if = [&](std::uint16_t test, bool holds, std::uint32_t value, std::uint32_t action) {
-    program.push_back({static_cast<std::uint16_t>(BPF_JMP | test | BPF_K), static_cast<std::uint8_t>(!holds),
-                       static_cast<std::uint8_t>(holds), value});
-    answer(action);
-  };
-  load(offsetof(seccomp_data, arch));
-  answer_if(BPF_JEQ, false, kArchitecture, kRefuse);
-  load(offsetof(seccomp_data, nr));
-  answer_if(BPF_JGE, true, kX32Calls, kRefuse);
-  // These report success and do nothing: build tools make them, and stop if they fail.
-  for (const int call : {SYS_setsid, SYS_setpgid}) answer_if(BPF_JEQ, true, call, SECCOMP_RET_ERRNO);
-  for (const int call : {SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev, SYS_io_uring_setup, SYS_keyctl}) {
-    answer_if(BPF_JEQ, true, call, kRefuse);
-  }
-  answer_if(BPF_JEQ, false, SYS_socket, SECCOMP_RET_ALLOW);
-  load(offsetof(seccomp_data, args));
-  // The CUDA driver needs the first, and bubblewrap the second.
-  for (const int family : {AF_UNIX, AF_NETLINK}) answer_if(BPF_JEQ, true, family, SECCOMP_RET_ALLOW);
-  answer(kRefuse);
-  return program;
-}
 
 [[noreturn]] void fail_to_start(const std::string& program, int cause) {
   fail(ErrorKind::kInvalidArgument, "cannot run {}: {}", program, std::generic_category().message(cause));
@@ -158,8 +118,9 @@ class Launch {
     const rlimit file_size = {spec_.max_file_bytes, spec_.max_file_bytes};
     if (spec_.max_file_bytes != 0) setrlimit(RLIMIT_FSIZE, &file_size);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || setrlimit(RLIMIT_CORE, &no_core) != 0) return false;
-    const sock_fprog program = {static_cast<std::uint16_t>(filter_.size()), filter_.data()};
-    return !spec_.confine ||
+    const sock_fprog program = {static_cast<std::uint16_t>(filter_.size() / sizeof(sock_filter)),
+                                reinterpret_cast<sock_filter*>(filter_.data())};
+    return filter_.empty() ||
            (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
   }
 
@@ -169,7 +130,7 @@ class Launch {
   std::vector<std::string> variables_;
   std::vector<char*> argv_;
   std::vector<char*> envp_;
-  std::vector<sock_filter> filter_ = confinement();
+  std::string filter_ = filter_program(spec_.filter);
   Descriptor input_;
   Descriptor channel_;
   Pipe out_;

@@ -13,6 +13,11 @@ std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& pieces, std::string_view separator);
 std::string_view trim(std::string_view text);
 
+std::string replace_all(std::string text, std::string_view from, std::string_view to);
+
+// As one word of a shell command.
+std::string shell_quoted(const std::string& word);
+
 // Without the middle, if it is longer than the limit.
 std::string shorten(std::string_view text, std::size_t limit);
 

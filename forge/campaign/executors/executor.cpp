@@ -19,6 +19,8 @@ class Dispatcher {
     while (const std::optional<Attempt> attempt = claim()) {
       try {
         judge(*attempt);
+      } catch (const BusyHost&) {
+        throw;  // every other attempt would wait as long, so the run stops with them all still queued
       } catch (const std::exception& error) {
         if (!sleep_for(kPauseAfterLoss, stop_)) return;
         run_.ledger().record_loss(*attempt, run_.secrets().redact(error.what()));

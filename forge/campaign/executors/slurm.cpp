@@ -1,5 +1,6 @@
 // Compiles here, and judges each candidate in a Slurm job of its own, through the run's folder on a shared disk.
 // A job is found by its name, so a run that was killed takes up its jobs again without having recorded them.
+#include <algorithm>
 #include <set>
 
 #include "base/error.h"
@@ -15,8 +16,6 @@ constexpr double kCommandSeconds = 120;
 constexpr double kLongestOutage = 900;  // of the controller, in seconds
 constexpr int kPollsForLateFiles = 3;   // a network disk may show the verdict after the job has gone
 constexpr std::string_view kLogFile = "slurm.log";
-
-std::string shell_quoted(const std::string& word) { return "'" + replace_all(word, "'", "'\\''") + "'"; }
 
 class SlurmExecutor : public Executor {
  public:
@@ -73,6 +72,12 @@ class SlurmExecutor : public Executor {
     for (const std::string& word : config_.judge_command) script += " " + shell_quoted(word);
     script += " " + shell_quoted(root_ / job.key) + "\n";
     std::vector<std::string> argv = {"sbatch"};
+    // A cluster's own defaults may be a minute and a gigabyte, or a week and a whole node.
+    argv.emplace_back("--time=30");  // a later one of the user's wins
+    const auto names_memory = [](const std::string& option) {
+      return option.starts_with("--mem") && !option.starts_with("--mem-bind");
+    };
+    if (std::ranges::none_of(config_.sbatch, names_memory)) argv.emplace_back("--mem=32G");
     argv.insert(argv.end(), config_.sbatch.begin(), config_.sbatch.end());
     argv.insert(argv.end(), {"--job-name=" + job.key, "--chdir=" + (root_ / job.key).string(),
                              "--output=" + std::string(kLogFile)});
@@ -84,7 +89,8 @@ class SlurmExecutor : public Executor {
     const std::lock_guard lock(mutex_);
     if (listed_at_ < not_before) {
       const Clock::time_point asked_at = Clock::now();
-      const std::vector<std::string> names = split(call({"squeue", "--me", "--noheader", "--format=%j"}), '\n');
+      const std::vector<std::string> names =
+          split(call({"squeue", "--all", "--me", "--noheader", "--format=%j"}), '\n');
       queued_ = {names.begin(), names.end()};
       listed_at_ = asked_at;
     }

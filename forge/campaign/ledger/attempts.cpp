@@ -174,18 +174,55 @@ void Ledger::promote_contender(Id track_id) {
   const Policy policy = run().terms.policy;
   const double best_ms = track(track_id).latency_ms;
   bool measuring = database_.value<bool>(
-      "SELECT 1 FROM attempts WHERE stage IN ('queued', 'exported') AND track = ? AND round = 2", {track_id});
+      "SELECT 1 FROM attempts WHERE stage IN ('queued', 'exported') AND track = ? AND round >= 2", {track_id});
   for (Attempt& contender :
        select_attempts(database_, "WHERE stage = 'contender' AND track = ? ORDER BY latency_ms", {track_id})) {
     if (!beats(contender.latency_ms, best_ms, policy)) {
       settle(std::move(contender), stage::kSlower);
     } else if (!std::exchange(measuring, true)) {
       contender.stage = stage::kQueued;
-      contender.round = 2;
+      ++contender.round;
       contender.tries = 0;
       store(contender);
     }
   }
+}
+
+// A time under its bound shows that the time or the bound was wrong: under load, say. Every other score of the run
+// that was taken with no check for load is then in doubt too. A score that holds in round 3 stays.
+void Ledger::doubt_scores() {
+  constexpr int kLastRound = 3;
+  const auto is_under_bound = [](const Trace& trace) {
+    return trace.performance->latency_ms < trace.performance->sol_latency_ms;
+  };
+  std::vector<Track> doubted;
+  bool any_under_bound = false;
+  for (const Track& one : tracks()) {
+    if (one.best == 0 || one.state == track_state::kBlocked || attempt(one.best).round >= kLastRound) continue;
+    const std::vector<Trace> traces = last_verdict(one.best).value().traces;
+    const bool under_bound = one.efficiency > 1 || std::ranges::any_of(traces, is_under_bound);
+    if (under_bound || !traces.front().performance->quiet) doubted.push_back(one);
+    any_under_bound = any_under_bound || under_bound;
+  }
+  if (!any_under_bound) return;
+  for (const Track& one : doubted) measure_again(one);
+}
+
+// Every kernel that passed is a contender again, since it may have lost to a wrong time.
+void Ledger::measure_again(const Track& doubted) {
+  log(event_kind::kDoubt, doubted.id, "", "the run holds a score under its bound, so this one is measured again");
+  database_.query("UPDATE tracks SET best = 0, latency_ms = 0, efficiency = 0 WHERE id = ?", {doubted.id});
+  database_.query("UPDATE efforts SET since_gain = 0 WHERE track = ?", {doubted.id});
+  for (Attempt& passed : select_attempts(database_, "WHERE stage IN ('best', 'slower') AND track = ?", {doubted.id})) {
+    passed.stage = stage::kContender;
+    store(passed);
+    Effort record = effort(doubted.id, passed.team);
+    ++record.pending;
+    --record.judged;
+    store(doubted.id, passed.team, record);
+  }
+  promote_contender(doubted.id);
+  review(doubted.id);
 }
 
 void Ledger::retry(Attempt attempt, const std::string& cause) {
@@ -238,13 +275,15 @@ Attempt Ledger::attempt(Id id) {
 
 Id Ledger::leader_of(Id track_id) {
   const std::vector<Attempt> unconfirmed =
-      select_attempts(database_, "WHERE stage IN ('queued', 'exported') AND track = ? AND round = 2", {track_id});
+      select_attempts(database_, "WHERE stage IN ('queued', 'exported') AND track = ? AND round >= 2", {track_id});
   return unconfirmed.empty() ? track(track_id).best : unconfirmed.front().id;
 }
 
 std::vector<Attempt> Ledger::attempts_of(Id track_id) {
   return select_attempts(database_, "WHERE track = ? ORDER BY id", {track_id});
 }
+
+std::vector<Attempt> Ledger::former_bests() { return select_attempts(database_, "WHERE round >= 2", {}); }
 
 std::vector<Attempt> Ledger::attempts_in(std::string_view in_stage, int limit) {
   return select_attempts(database_,
@@ -268,6 +307,14 @@ std::optional<Verdict> Ledger::last_verdict(Id attempt_id) {
   });
   if (traces.empty()) return std::nullopt;
   return parse_verdict(traces, fmt::format("the ledger's verdict on attempt {}", attempt_id));
+}
+
+bool Ledger::any_verdict_in(std::string_view sandbox) {
+  const std::string member = fmt::format(R"("sandbox":"{}")", sandbox);
+  bool found = false;
+  database_.reading(
+      [&] { found = database_.value<bool>("SELECT 1 FROM verdicts WHERE instr(traces, ?) LIMIT 1", {member}); });
+  return found;
 }
 
 std::vector<Attempt> Ledger::inbox(const std::string& worker_name) {

@@ -2,12 +2,25 @@
 
 #include <sqlite3.h>
 
+#include <array>
+
 #include "base/error.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
 
 constexpr int kLockWaitMs = 60'000;
+
+// By the file's header. Such a log needs memory that all its users share, which a network file system cannot give.
+// Read through SQLite, since closing a descriptor of our own would drop the locks of this process's other connections.
+bool has_write_ahead_log(sqlite3* connection) {
+  sqlite3_file* file = nullptr;
+  std::array<char, 19> header{};
+  sqlite3_file_control(connection, "main", SQLITE_FCNTL_FILE_POINTER, static_cast<void*>(&file));
+  if (file != nullptr && file->pMethods != nullptr) file->pMethods->xRead(file, header.data(), header.size(), 0);
+  return header.back() == 2;
+}
 
 struct Binder {
   sqlite3_stmt* statement;
@@ -35,13 +48,32 @@ void Row::next(std::string& value) {
 }
 
 Database::Database(fs::path file) : file_(std::move(file)), connection_(nullptr, sqlite3_close) {
+  open("");
+  const bool logged = has_write_ahead_log(connection_.get());
+  if (sqlite3_db_readonly(connection_.get(), "main") == 1) {
+    // With its log folded in, such a file can be read without making the log's index.
+    if (logged && !fs::exists(file_.string() + "-wal")) open("?immutable=1");
+    return;
+  }
+  // An exclusive lock lets the log be folded in without shared memory.
+  if (logged) run_script("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA locking_mode = NORMAL");
+  run_script("PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON");
+}
+
+void Database::open(std::string_view options) {
+  const std::string path = replace_all(replace_all(replace_all(file_, "%", "%25"), "?", "%3f"), "#", "%23");
   sqlite3* connection = nullptr;
-  const int code = sqlite3_open(file_.c_str(), &connection);
+  const int code = sqlite3_open_v2(fmt::format("file:{}{}", path, options).c_str(), &connection,
+                                   SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_URI, nullptr);
   connection_.reset(connection);
   check(code);
   sqlite3_busy_timeout(connection, kLockWaitMs);
-  // With a write-ahead log, a commit survives the death of this process without waiting for the disk.
-  run_script("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL");
+}
+
+void Database::require_whole() {
+  std::string finding;
+  reading([&] { finding = value<std::string>("PRAGMA quick_check(1)"); });
+  if (finding != "ok") fail(ErrorKind::kBadFile, "{}: it is damaged: {}", file_.string(), split(finding, '\n').back());
 }
 
 void Database::transact(std::string_view begin, const std::function<void()>& body) {

@@ -43,7 +43,11 @@ class Database {
  public:
   using Parameters = std::initializer_list<std::variant<std::int64_t, double, std::string_view>>;
 
+  // A file that cannot be written is opened for reading.
   explicit Database(fs::path file);
+
+  // Reads every page.
+  void require_whole();
 
   // Threads and processes may share a database by making every call below inside one of these. They nest. An
   // exception undoes the outermost.
@@ -66,6 +70,7 @@ class Database {
  private:
   using Statement = std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)>;
 
+  void open(std::string_view options);
   void transact(std::string_view begin, const std::function<void()>& body);
   sqlite3_stmt* prepare(std::string_view sql);
   void check(int code) const;

@@ -57,22 +57,45 @@ std::vector<Event> select_events(Database& database, const char* clause, Databas
   return events;
 }
 
-}  // namespace
-
-Ledger::Ledger(const fs::path& file) : database_(file) {
-  database_.writing([&] {
-    const int version = database_.value<int>("PRAGMA user_version");
-    if (version == kSchemaVersion) return;
-    if (database_.value<int>("SELECT count(*) FROM sqlite_master") > 0) {
-      fail(ErrorKind::kBadFile, "{}: the ledger has schema version {}, and this warpforge reads version {}",
-           file.string(), version, kSchemaVersion);
-    }
-    database_.run_script(fmt::format("{} PRAGMA user_version = {}", resource("schema.sql"), kSchemaVersion).c_str());
-    database_.query("INSERT INTO run (id) VALUES (?)", {new_run_id()});
+void install_schema(Database& database) {
+  database.writing([&] {
+    database.run_script(
+        fmt::format("{} PRAGMA user_version = {}", resource("schema.sql"), Ledger::kSchemaVersion).c_str());
+    database.query("INSERT INTO run (id) VALUES (?)", {new_run_id()});
   });
 }
 
+// Made aside, so that a ledger with no tables is always a damaged one.
+const fs::path& created_if_missing(const fs::path& file) {
+  if (file == Ledger::kInMemory || fs::exists(file)) return file;
+  const TempDir aside(fs::absolute(file).parent_path());
+  const fs::path fresh = aside.path() / file.filename();
+  {
+    Database database(fresh);
+    install_schema(database);
+  }
+  std::error_code error;
+  fs::create_hard_link(fresh, file, error);  // which, unlike a rename, yields to another process's
+  if (!fs::exists(file)) fs::rename(fresh, file);
+  return file;
+}
+
+}  // namespace
+
+Ledger::Ledger(const fs::path& file) : database_(created_if_missing(file)) {
+  if (file == kInMemory) install_schema(database_);
+  int version = 0;
+  database_.reading([&] { version = database_.value<int>("PRAGMA user_version"); });
+  if (version == 0)
+    fail(ErrorKind::kBadFile, "{}: the ledger is empty or damaged; restore it from a copy", file.string());
+  if (version != kSchemaVersion) {
+    fail(ErrorKind::kBadFile, "{}: the ledger has schema version {}, and this warpforge reads version {}",
+         file.string(), version, kSchemaVersion);
+  }
+}
+
 void Ledger::enrol(const Enrolment& enrolment) {
+  require_whole();
   database_.writing([&] {
     if (!enrolment.hardware.empty()) {
       require(
@@ -98,6 +121,7 @@ void Ledger::enrol(const Enrolment& enrolment) {
       enrol_problem(problem, enrolment.languages.empty() ? std::vector<std::string>{""} : enrolment.languages);
     }
     database_.query("UPDATE workers SET track = 0 WHERE track IN (SELECT id FROM tracks WHERE NOT wanted)");
+    doubt_scores();
   });
 }
 

@@ -37,9 +37,12 @@ class Ledger {
  public:
   static constexpr int kSchemaVersion = 1;
   static constexpr int kMaxTries = 3;
+  static constexpr const char* kInMemory = ":memory:";
 
   // Creates the file if it is missing.
   explicit Ledger(const fs::path& file);
+
+  void require_whole() { database_.require_whole(); }
 
   // Makes several reads see one state.
   void snapshot(const std::function<void()>& reads) { database_.reading(reads); }
@@ -63,6 +66,8 @@ class Ledger {
   // A turn that was `fruitless` counts against the team's patience.
   void end_turn(const std::string& worker, bool fruitless = false);
   void record_fault(const std::string& worker, const std::string& fault);
+  // A reply or a turn that brought no new candidate. It was paid for, so it counts as an attempt.
+  void record_miss(const std::string& worker, const std::string& cause);
   // The team has nothing to offer on the track, until another finds a new best or the run starts again.
   void decline(Id track, const std::string& team, const std::string& reason);
   std::optional<WorkerRecord> worker(const std::string& name);
@@ -80,10 +85,13 @@ class Ledger {
   // The attempt to build on: one that beat the best and waits to be measured again, else the best, else 0.
   Id leader_of(Id track);
   std::vector<Attempt> attempts_of(Id track);
+  // Those that may once have been the best of a problem, present or not.
+  std::vector<Attempt> former_bests();
   // Second measurements come first.
   std::vector<Attempt> attempts_in(std::string_view stage, int limit = -1);
   std::string solution_json(Id attempt);
   std::optional<Verdict> last_verdict(Id attempt);
+  bool any_verdict_in(std::string_view sandbox);
   // For `warpforge next`: a worker's attempts with news, until each is marked as told.
   std::vector<Attempt> inbox(const std::string& worker);
   void mark_told(const Attempt& told);
@@ -106,6 +114,8 @@ class Ledger {
   void refund(const Attempt& attempt);
   void apply(Attempt attempt, const Verdict& verdict);
   void promote_contender(Id track);
+  void doubt_scores();
+  void measure_again(const Track& track);
 
   Database database_;
 };

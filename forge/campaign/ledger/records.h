@@ -110,7 +110,7 @@ struct Attempt {
   std::string family;
   std::string point;
   std::string stage;
-  int round = 1;  // 2 when a new best is measured again
+  int round = 1;  // 2 when a new best is measured again, and 3 when its score was doubted
   int tries = 0;  // of this round, that the executor lost
   std::string status;
   std::string reason;
@@ -129,6 +129,8 @@ inline constexpr std::string_view kDecline = "decline";
 inline constexpr std::string_view kResult = "result";
 inline constexpr std::string_view kRetry = "retry";
 inline constexpr std::string_view kFault = "fault";
+inline constexpr std::string_view kMiss = "no candidate";
+inline constexpr std::string_view kDoubt = "doubt";
 inline constexpr std::string_view kChange = "change";
 inline constexpr std::string_view kStop = "stop";
 // and a track's new state

@@ -97,6 +97,18 @@ void Ledger::record_fault(const std::string& worker_name, const std::string& fau
   });
 }
 
+void Ledger::record_miss(const std::string& worker_name, const std::string& cause) {
+  database_.writing([&] {
+    const WorkerRecord turn = worker(worker_name).value();
+    log(event_kind::kMiss, turn.track, worker_name, cause);
+    database_.query("UPDATE run SET attempts = attempts + 1");
+    database_.query("UPDATE workers SET attempts = attempts + 1, used = used + 1, fault = ? WHERE name = ?",
+                    {cause, worker_name});
+    store(turn.track, turn.team, after_attempt(effort(turn.track, turn.team), 0));
+    review(turn.track);
+  });
+}
+
 void Ledger::decline(Id track_id, const std::string& team, const std::string& reason) {
   database_.writing([&] {
     database_.query(

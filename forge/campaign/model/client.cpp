@@ -40,55 +40,65 @@ bool is_bad_request(const HttpResponse& response, const Answer& answer) {
   return response.status == 400 || (response.status == 200 && contains(answer.error_type, "invalid_request_error"));
 }
 
+std::string header_of(const HttpResponse& response, const std::string& name) {
+  const auto found = response.headers.find(name);
+  return found == response.headers.end() ? "" : found->second;
+}
+
 // In seconds; 0 if the server did not say.
 double asked_delay(const HttpResponse& response) {
-  if (const auto found = response.headers.find("retry-after-ms"); found != response.headers.end()) {
-    return std::strtod(found->second.c_str(), nullptr) / 1000;
-  }
-  const auto found = response.headers.find("retry-after");
-  if (found == response.headers.end()) return 0;
+  const std::string milliseconds = header_of(response, "retry-after-ms");
+  if (!milliseconds.empty()) return std::strtod(milliseconds.c_str(), nullptr) / 1000;
+  const std::string delay = header_of(response, "retry-after");
   std::tm date = {};
-  if (strptime(found->second.c_str(), "%a, %d %b %Y %H:%M:%S", &date) != nullptr) {
+  if (strptime(delay.c_str(), "%a, %d %b %Y %H:%M:%S", &date) != nullptr) {
     return std::difftime(timegm(&date), std::time(nullptr));
   }
-  return std::strtod(found->second.c_str(), nullptr);
+  return std::strtod(delay.c_str(), nullptr);
+}
+
+ModelReply reply_in(Answer answer) {
+  if (!answer.refusal.empty()) return {ModelReply::Ending::kRefused, std::move(answer.refusal)};
+  if (mentions(answer.stop_reason, {"refusal", "content_filter"}))
+    return {ModelReply::Ending::kRefused, "it stopped with " + answer.stop_reason};
+  const bool cut =
+      mentions(answer.stop_reason, {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"});
+  return {cut ? ModelReply::Ending::kTruncated : ModelReply::Ending::kComplete, std::move(answer.text)};
 }
 
 std::int64_t tokens_of(const HttpRequest& request, const Answer& answer) {
-  if (answer.input_tokens == 0 && !answer.complete && answer.text.empty()) return 0;
+  if (answer.input_tokens == 0 && !answer.complete && answer.text.empty() && answer.thinking.empty()) return 0;
   const auto estimate = [](const std::string& text) { return static_cast<std::int64_t>(text.size() / kBytesPerToken); };
   const bool output_counted = answer.complete && answer.output_tokens > 0;
   return (answer.input_tokens > 0 ? answer.input_tokens : estimate(request.body)) +
-         (output_counted ? answer.output_tokens : estimate(answer.text));
+         (output_counted ? answer.output_tokens : estimate(answer.text + answer.thinking));
 }
 
 }  // namespace
 
 ModelClient::ModelClient(Endpoint endpoint, Pause pause)
     : endpoint_(std::move(endpoint)), pause_(pause ? std::move(pause) : sleep_for), jitter_(std::random_device()()) {
-  load_http_library();
   if (endpoint_.api_key_env.empty()) return;
   key_ = trim(current_environment()[endpoint_.api_key_env]);
   require(!key_.empty(), "the environment variable {}, which should hold the key, is not set", endpoint_.api_key_env);
   require(key_.find_first_of("\r\n") == std::string::npos, "the key in {} has several lines", endpoint_.api_key_env);
 }
 
-ModelReply ModelClient::complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop) {
+ModelReply ModelClient::complete(const Prompt& prompt, const Spend& spend, const Secrets& secrets,
+                                 const std::stop_token& stop) {
   for (int failures = 0;;) {
     const HttpRequest request = make_request(endpoint_, dialect_, key_, prompt);
     const HttpResponse response = http_post(request, stop);
     Answer answer = read_answer(response.body);
     spend(tokens_of(request, answer));
-    if (response.status == 200 && answer.complete && !answer.failed) {
-      const bool cut = mentions(answer.stop_reason, {"length", "max_tokens", "model_context_window_exceeded"});
-      return {cut ? ModelReply::Ending::kTruncated : ModelReply::Ending::kComplete, std::move(answer.text)};
-    }
+    if (response.status == 200 && answer.complete && !answer.failed) return reply_in(std::move(answer));
     if (is_overflow(response, answer)) return {ModelReply::Ending::kOverflow, ""};
     if (adapt_to(answer)) continue;
-    if (is_final(response, answer)) throw FinalFault(describe(response, answer));
-    if (is_bad_request(response, answer) || failures == endpoint_.retries ||
-        !pause_(delay_after(response, failures), stop)) {
-      fail(ErrorKind::kDevice, "{} (try {})", describe(response, answer), failures + 1);
+    const std::string advice = header_of(response, "x-should-retry");  // the SDKs put it before the status
+    if (advice != "true" && is_final(response, answer)) throw FinalFault(describe(response, answer, secrets));
+    const bool may_pass = advice == "true" || (advice != "false" && !is_bad_request(response, answer));
+    if (!may_pass || failures == endpoint_.retries || !pause_(delay_after(response, failures), stop)) {
+      fail(ErrorKind::kDevice, "{} (try {})", describe(response, answer, secrets), failures + 1);
     }
     ++failures;
   }
@@ -108,12 +118,16 @@ double ModelClient::delay_after(const HttpResponse& response, int failures) {
          std::uniform_real_distribution(0.75, 1.0)(jitter_);
 }
 
-std::string ModelClient::describe(const HttpResponse& response, const Answer& answer) const {
+std::string ModelClient::describe(const HttpResponse& response, const Answer& answer, const Secrets& secrets) const {
   std::string cause = answer.failed ? answer.error_type + ": " + answer.error_message : response.failure;
-  if (cause.empty())
-    cause = response.status == 200 ? "the reply broke off, or is not of this API" : trim(response.body);
-  // Some servers quote the key that they refuse.
-  if (!key_.empty()) cause = replace_all(cause, key_, "[redacted]");
+  if (cause.empty()) {
+    // A proxy's own page may repeat the whole request.
+    const bool echoes = contains(response.body, "\"model\"");
+    cause = response.status == 200 ? "the reply broke off, or is not of this API"
+            : echoes               ? "an echo of the request"
+                                   : trim(response.body);
+  }
+  cause = secrets.redact(cause);  // some servers quote the key that they refuse
   const std::string status = response.status == 0 ? "did not answer" : fmt::format("answered {}", response.status);
   return fmt::format("{} {}: {}", endpoint_.url, status, cause.substr(0, kQuotedBytes));
 }

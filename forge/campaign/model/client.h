@@ -7,6 +7,7 @@
 #include <string>
 
 #include "forge/campaign/model/wire.h"
+#include "forge/campaign/secrets.h"
 
 namespace wd::forge {
 
@@ -17,6 +18,7 @@ struct ModelReply {
   enum class Ending : std::uint8_t {
     kComplete,
     kTruncated,  // at a token limit
+    kRefused,    // the text says why
     kOverflow,   // the prompt is too long for the model
   };
   Ending ending = Ending::kComplete;
@@ -32,12 +34,12 @@ class ModelClient {
   explicit ModelClient(Endpoint endpoint, Pause pause = {});
 
   // Retries what may pass. Throws FinalFault for what never will, and wd::Error when the retries run out.
-  ModelReply complete(const Prompt& prompt, const Spend& spend, const std::stop_token& stop);
+  ModelReply complete(const Prompt& prompt, const Spend& spend, const Secrets& secrets, const std::stop_token& stop);
 
  private:
   bool adapt_to(const Answer& answer);
   double delay_after(const HttpResponse& response, int failures);
-  [[nodiscard]] std::string describe(const HttpResponse& response, const Answer& answer) const;
+  [[nodiscard]] std::string describe(const HttpResponse& response, const Answer& answer, const Secrets& secrets) const;
 
   Endpoint endpoint_;
   Pause pause_;

@@ -1,7 +1,6 @@
 #include "forge/campaign/model/http.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
@@ -16,48 +15,6 @@ namespace {
 
 constexpr std::size_t kMaxBodyBytes = std::size_t{128} << 20;
 constexpr long kConnectSeconds = 30;
-
-class Curl {
- public:
-  static const Curl& get() {
-    static const Curl curl;
-    return curl;
-  }
-
-  decltype(&curl_easy_init) init = nullptr;
-  decltype(&curl_easy_setopt) setopt = nullptr;
-  decltype(&curl_easy_perform) perform = nullptr;
-  decltype(&curl_easy_getinfo) getinfo = nullptr;
-  decltype(&curl_easy_cleanup) cleanup = nullptr;
-  decltype(&curl_slist_append) append = nullptr;
-  decltype(&curl_slist_free_all) free_all = nullptr;
-
- private:
-  Curl() {
-    for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
-      if (library_ == nullptr) library_ = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    }
-    if (library_ == nullptr) fail(ErrorKind::kUnsupported, "a model worker needs libcurl.so.4, which is not installed");
-    decltype(&curl_global_init) global_init = nullptr;
-    find(global_init, "curl_global_init");
-    find(init, "curl_easy_init");
-    find(setopt, "curl_easy_setopt");
-    find(perform, "curl_easy_perform");
-    find(getinfo, "curl_easy_getinfo");
-    find(cleanup, "curl_easy_cleanup");
-    find(append, "curl_slist_append");
-    find(free_all, "curl_slist_free_all");
-    require(global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK, "libcurl could not start");
-  }
-
-  template <class Function>
-  void find(Function& function, const char* name) const {
-    function = reinterpret_cast<Function>(dlsym(library_, name));
-    if (function == nullptr) fail(ErrorKind::kUnsupported, "libcurl has no {}", name);
-  }
-
-  void* library_ = nullptr;
-};
 
 struct Transfer {
   const HttpRequest& request;
@@ -97,18 +54,17 @@ struct Transfer {
 
 }  // namespace
 
-void load_http_library() { Curl::get(); }
-
 HttpResponse http_post(const HttpRequest& request, const std::stop_token& stop) {
-  const Curl& curl = Curl::get();
+  static const bool started = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
   // An empty Expect spares a round trip before a long body.
-  const std::unique_ptr<curl_slist, decltype(curl.free_all)> headers(curl.append(nullptr, "Expect:"), curl.free_all);
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(curl_slist_append(nullptr, "Expect:"),
+                                                                   curl_slist_free_all);
   Transfer transfer{request, stop, {}};
   std::array<char, CURL_ERROR_SIZE> message = {};
-  const std::unique_ptr<CURL, decltype(curl.cleanup)> handle(curl.init(), curl.cleanup);
-  require(headers && handle, "libcurl is out of memory");
-  for (const std::string& header : request.headers) curl.append(headers.get(), header.c_str());
-  const auto set = [&](CURLoption option, auto value) { curl.setopt(handle.get(), option, value); };
+  const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
+  require(started && headers && handle, "libcurl could not start");
+  for (const std::string& header : request.headers) curl_slist_append(headers.get(), header.c_str());
+  const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(handle.get(), option, value); };
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_HTTPHEADER, headers.get());
   set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
@@ -125,9 +81,9 @@ HttpResponse http_post(const HttpRequest& request, const std::stop_token& stop) 
   set(CURLOPT_XFERINFOFUNCTION, &Transfer::on_progress);
   set(CURLOPT_XFERINFODATA, &transfer);
   set(CURLOPT_NOPROGRESS, 0L);
-  const CURLcode code = curl.perform(handle.get());
+  const CURLcode code = curl_easy_perform(handle.get());
   long status = 0;
-  curl.getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &status);
+  curl_easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &status);
   transfer.response.status = static_cast<int>(status);
   if (code != CURLE_OK && transfer.response.failure.empty()) {
     transfer.response.failure = fmt::format("{} (curl error {})", message.data(), static_cast<int>(code));

@@ -21,9 +21,6 @@ struct HttpResponse {
   std::string failure;                         // why the exchange broke off; empty if it did not
 };
 
-// Throws wd::Error if libcurl is not installed.
-void load_http_library();
-
 // Follows no redirect, so a key goes only to the configured host.
 HttpResponse http_post(const HttpRequest& request, const std::stop_token& stop);
 

@@ -1,4 +1,4 @@
-// The two APIs' requests and answers, as pure functions.
+// The APIs' requests and answers, as pure functions.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +27,8 @@ HttpRequest make_request(const Endpoint& endpoint, const Dialect& dialect, const
 // An answer, streamed or not, whatever its status.
 struct Answer {
   std::string text;
+  std::string thinking;  // as far as it is shown
+  std::string refusal;
   std::string stop_reason;
   bool complete = false;  // a stream that merely broke off is not
   std::int64_t input_tokens = 0;

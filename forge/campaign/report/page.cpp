@@ -1,7 +1,10 @@
-// Every string that reaches this page from the ledger goes through escape_html.
+// Fills page.mustache, which escapes every string.
+#include <kainjow/mustache.hpp>
+
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "base/error.h"
 #include "forge/campaign/report/plot.h"
@@ -16,41 +19,30 @@ constexpr int kWidePlot = 1080;
 constexpr int kNarrowPlot = 510;
 constexpr std::size_t kListedEvents = 60;
 
-std::string text_cell(const std::string& text) { return "<td>" + escape_html(text) + "</td>"; }
-std::string number_cell(const std::string& figure) { return "<td class=\"n\">" + figure + "</td>"; }
-std::string micros_cell(double ms) { return number_cell(fmt::format("{:.1f}", 1000 * ms)); }
+using Data = kainjow::mustache::data;
 
-std::string speedup_cell(double speedup) {
-  return fmt::format(R"(<td class="n {}">{:.2f}×</td>)", speedup > 1 ? "gain" : "loss", speedup);
+Data object(const Fields& fields) {
+  Data data;
+  for (const auto& [name, text] : fields) data.set(name, text);
+  return data;
 }
 
-// A heading that starts with '>' is a number's, and stands to the right.
-std::string table(std::initializer_list<std::string_view> headings, const std::string& rows) {
-  std::string html = "<div class=\"scroll\"><table><tr>";
-  for (const std::string_view heading : headings) {
-    html +=
-        heading.starts_with('>') ? fmt::format("<th class=\"n\"{}</th>", heading) : fmt::format("<th>{}</th>", heading);
-  }
-  return html + "</tr>\n" + rows + "</table></div>\n";
+template <class Items, class Convert>
+Data list(const Items& items, const Convert& convert) {
+  Data data(Data::type::list);
+  for (const auto& item : items) data.push_back(convert(item));
+  return data;
 }
 
-std::string folded(const std::string& title, const std::string& html) {
-  return fmt::format("<details><summary>{}</summary>{}</details>\n", escape_html(title), html);
+Data drawing(const Plot& plot) {
+  Data data = object(plot.frame);
+  data.set("levels", list(plot.levels, object));
+  data.set("ticks", list(plot.ticks, object));
+  data.set("dots", list(plot.dots, object));
+  return data;
 }
 
-std::string headline(const Summary& summary) {
-  const Totals& totals = summary.totals;
-  return fmt::format(
-      "<h1>warpforge report</h1><p class=\"dim\">{} · {}</p>\n<div class=\"totals\">"
-      "<div><b>{:.2f}×</b>geometric mean speed-up</div><div><b>{:.0f}%</b>over the baseline</div>"
-      "<div><b>{:.3f}</b>median SOL score</div><div><b>{} of {}</b>problems solved</div></div>\n"
-      "<p class=\"dim\">A SOL score is 0.5 at the baseline and 1 at the hardware's bound. An unsolved problem counts "
-      "as "
-      "1× with a score of 0. Each figure is from its kernel's second measurement.</p>\n",
-      escape_html(summary.run.hardware.empty() ? "Nothing timed yet" : summary.run.hardware),
-      escape_html(describe_spending(summary.run)), totals.speedup, 100 * totals.share_over_baseline, totals.median_sol,
-      totals.solved, totals.problems);
-}
+std::string fixed(double value, int digits) { return fmt::format("{:.{}f}", value, digits); }
 
 // Plots hold each problem's baseline at its time beside the winner, so that they show the kernels and not its noise.
 double plotted_speedup(const Attempt& attempt, const Attempt& winner) {
@@ -59,7 +51,7 @@ double plotted_speedup(const Attempt& attempt, const Attempt& winner) {
 }
 
 // The geometric mean after each new best.
-std::string overall_progress(Ledger& ledger, const Summary& summary) {
+Data overall_progress(Ledger& ledger, const Summary& summary) {
   std::map<Id, const Attempt*> winners;  // by track
   for (const ProblemResult& result : summary.results) {
     for (const Track& track : result.tracks) winners[track.id] = &result.best;
@@ -77,38 +69,20 @@ std::string overall_progress(Ledger& ledger, const Summary& summary) {
     steps.push_back({static_cast<double>(attempt.id), std::exp(logs / summary.totals.problems)});
   }
   const double last = std::max(steps.back().x, static_cast<double>(summary.run.spent.attempts));
-  return "<h2>Geometric mean as the run went on</h2>\n" + progress_plot(steps, {}, last, kWidePlot);
+  return drawing(progress_plot(steps, {}, last, kWidePlot));
 }
 
-std::string problem_table(const Summary& summary) {
-  std::string rows;
-  for (const ProblemResult& result : summary.results) {
-    int attempts = 0;
-    for (const Track& track : result.tracks) attempts += track.attempts;
-    const Attempt& best = result.best;
-    rows += fmt::format("<tr><td><a href=\"#p{}\">{}</a></td>", result.problem.id, escape_html(result.problem.name));
-    rows += result.solved() ? speedup_cell(best.speedup) : R"(<td class="n loss">unsolved</td>)";
-    rows += number_cell(fmt::format(R"({:.3f}<span class="bar"><i style="width:{:.0f}%"></i></span>)", best.sol_score,
-                                    100 * best.sol_score));
-    rows += number_cell(std::to_string(attempts)) + text_cell(best.language) + text_cell(best.worker) + "</tr>\n";
-  }
-  return "<h2>Problems</h2>\n" +
-         table({"problem", ">speed-up", ">SOL score", ">attempts", "language", "found by"}, rows);
+Data worker_row(const Summary& summary, const WorkerRecord& worker) {
+  const auto wins =
+      std::ranges::count_if(summary.results, [&](const auto& one) { return one.best.worker == worker.name; });
+  return object({{"name", worker.name},
+                 {"attempts", std::to_string(worker.attempts)},
+                 {"wins", std::to_string(wins)},
+                 {"tokens", std::to_string(worker.tokens)},
+                 {"fault", worker.fault}});
 }
 
-std::string worker_table(const Summary& summary) {
-  std::string rows;
-  for (const WorkerRecord& worker : summary.workers) {
-    const auto wins =
-        std::ranges::count_if(summary.results, [&](const auto& one) { return one.best.worker == worker.name; });
-    rows += "<tr>" + text_cell(worker.name) + number_cell(std::to_string(worker.attempts)) +
-            number_cell(std::to_string(wins)) + number_cell(std::to_string(worker.tokens)) + text_cell(worker.fault) +
-            "</tr>\n";
-  }
-  return "<h2>Workers</h2>\n" + table({"worker", ">attempts", ">winning kernels", ">tokens", "last fault"}, rows);
-}
-
-std::string problem_progress(Ledger& ledger, const ProblemResult& result) {
+Data problem_progress(Ledger& ledger, const ProblemResult& result) {
   std::map<Id, Attempt> attempts;
   for (const Track& track : result.tracks) {
     for (const Attempt& attempt : ledger.attempts_of(track.id)) attempts[attempt.id] = attempt;
@@ -123,31 +97,18 @@ std::string problem_progress(Ledger& ledger, const ProblemResult& result) {
     best_ms = attempt.latency_ms;
     steps.push_back(dots.back());
   }
-  return dots.empty() ? "" : progress_plot(steps, dots, static_cast<double>(dots.size()), kNarrowPlot);
+  return dots.empty() ? Data(false)
+                      : drawing(progress_plot(steps, dots, static_cast<double>(dots.size()), kNarrowPlot));
 }
 
-std::string workload_table(const Verdict& verdict) {
-  std::string rows;
-  for (const Trace& trace : verdict.traces) {
-    const Performance& figures = trace.performance.value();
-    rows += "<tr>" + text_cell(trace.axes.empty() ? trace.workload_uuid : trace.axes) +
-            micros_cell(figures.latency_ms) + micros_cell(figures.baseline_latency_ms) +
-            micros_cell(figures.sol_latency_ms) + speedup_cell(figures.speedup) + "</tr>\n";
-  }
-  return table({"workload", ">time µs", ">baseline µs", ">bound µs", ">speed-up"}, rows);
-}
-
-std::string history(Ledger& ledger, const Track& track) {
-  const std::vector<Event> events = ledger.events_of(track.id);
-  const std::size_t listed = std::min(events.size(), kListedEvents);
-  std::string rows;
-  for (std::size_t i = events.size() - listed; i < events.size(); ++i) {
-    rows += "<tr>" + number_cell(describe_time(events[i].seconds)) + text_cell(events[i].kind) +
-            text_cell(events[i].worker) + text_cell(events[i].reason) + "</tr>\n";
-  }
-  return folded(fmt::format("Decisions and results{}: the last {} of {}",
-                            track.language.empty() ? "" : " in " + track.language, listed, events.size()),
-                table({">time", "event", "worker", "reason"}, rows));
+Data workload_row(const Trace& trace) {
+  const Performance& figures = trace.performance.value();
+  return object({{"axes", trace.axes.empty() ? trace.workload_uuid : trace.axes},
+                 {"time", fixed(1000 * figures.latency_ms, 1)},
+                 {"baseline", fixed(1000 * figures.baseline_latency_ms, 1)},
+                 {"bound", fixed(1000 * figures.sol_latency_ms, 1)},
+                 {"speedup", fixed(figures.speedup, 2) + "×"},
+                 {"style", figures.speedup > 1 ? "gain" : "loss"}});
 }
 
 std::string describe_track(Ledger& ledger, const Track& track) {
@@ -159,39 +120,70 @@ std::string describe_track(Ledger& ledger, const Track& track) {
          fmt::format(" · {:.2f}× by {}{}{}", best.speedup, best.worker, best.note.empty() ? "" : ": ", best.note);
 }
 
-std::string problem_section(Run& run, const ProblemResult& result) {
-  Ledger& ledger = run.ledger();
-  std::string html =
-      fmt::format("<section id=\"p{}\"><h3>{}</h3>\n", result.problem.id, escape_html(result.problem.name));
-  for (const Track& track : result.tracks)
-    html += "<p class=\"dim\">" + escape_html(describe_track(ledger, track)) + "</p>\n";
-  html += "<div class=\"pair\">" + problem_progress(ledger, result);
-  if (result.solved()) html += workload_table(ledger.last_verdict(result.best.id).value());
-  html += "</div>\n";
-  if (result.solved()) {
-    for (const Source& source : run.solution_of(result.best.id).sources) {
-      html += folded("Source: " + source.path, "<pre>" + escape_html(source.content) + "</pre>");
-    }
-  }
-  for (const Track& track : result.tracks) html += history(ledger, track);
-  return html + "</section>\n";
+Data track_section(Ledger& ledger, const Track& track) {
+  const std::vector<Event> events = ledger.events_of(track.id);
+  const std::span listed = std::span(events).last(std::min(events.size(), kListedEvents));
+  Data data = object({{"standing", describe_track(ledger, track)},
+                      {"in_language", track.language.empty() ? "" : " in " + track.language},
+                      {"listed", std::to_string(listed.size())},
+                      {"logged", std::to_string(events.size())}});
+  data.set("events", list(listed, [](const Event& event) {
+             return object({{"time", describe_time(event.seconds)},
+                            {"kind", event.kind},
+                            {"worker", event.worker},
+                            {"reason", event.reason}});
+           }));
+  return data;
+}
+
+Data winner_section(Run& run, Id attempt) {
+  Data data;
+  data.set("workloads", list(run.ledger().last_verdict(attempt).value().traces, workload_row));
+  data.set("sources", list(run.solution_of(attempt).sources, [](const Source& source) {
+             return object({{"path", source.path}, {"content", source.content}});
+           }));
+  return data;
+}
+
+Data problem_section(Run& run, const ProblemResult& result) {
+  const Attempt& best = result.best;
+  int attempts = 0;
+  for (const Track& track : result.tracks) attempts += track.attempts;
+  Data data = object({{"id", std::to_string(result.problem.id)},
+                      {"name", result.problem.name},
+                      {"speedup", result.solved() ? fixed(best.speedup, 2) + "×" : "unsolved"},
+                      {"style", best.speedup > 1 ? "gain" : "loss"},
+                      {"sol", fixed(best.sol_score, 3)},
+                      {"sol_percent", fixed(100 * best.sol_score, 0)},
+                      {"attempts", std::to_string(attempts)},
+                      {"language", best.language},
+                      {"worker", best.worker}});
+  data.set("tracks", list(result.tracks, [&](const Track& track) { return track_section(run.ledger(), track); }));
+  data.set("progress", problem_progress(run.ledger(), result));
+  data.set("winner", result.solved() ? winner_section(run, best.id) : Data(false));
+  return data;
 }
 
 }  // namespace
 
 std::string report_page(Run& run, const Summary& summary) {
-  std::string html = fmt::format(R"(<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>warpforge report</title><style>{}</style></head><body>
-)",
-                                 resource("style.css"));
-  html += headline(summary) + overall_progress(run.ledger(), summary) + problem_table(summary) + worker_table(summary);
-  html +=
-      "<h2>Each problem</h2><p class=\"dim\">Blue dots passed, red dots failed, and the line is the best that held "
-      "when measured again.</p>\n";
-  for (const ProblemResult& result : summary.results) html += problem_section(run, result);
-  return html + "</body></html>\n";
+  const Totals& totals = summary.totals;
+  Data data = object({{"css", std::string(resource("style.css"))},
+                      {"hardware", summary.run.hardware.empty() ? "Nothing timed yet" : summary.run.hardware},
+                      {"spending", describe_spending(summary.run)},
+                      {"mean_speedup", fixed(totals.speedup, 2)},
+                      {"share_over", fixed(100 * totals.share_over_baseline, 0)},
+                      {"median_sol", fixed(totals.median_sol, 3)},
+                      {"solved", std::to_string(totals.solved)},
+                      {"total", std::to_string(totals.problems)}});
+  data.set("plot", kainjow::mustache::partial([] { return std::string(resource("plot.mustache")); }));
+  data.set("cautions",
+           list(cautions_about(run.ledger(), summary), [](const std::string& text) { return Data("caution", text); }));
+  data.set("overall", overall_progress(run.ledger(), summary));
+  data.set("workers", list(summary.workers, [&](const WorkerRecord& worker) { return worker_row(summary, worker); }));
+  data.set("problems",
+           list(summary.results, [&](const ProblemResult& result) { return problem_section(run, result); }));
+  return kainjow::mustache::mustache(std::string(resource("page.mustache"))).render(data);
 }
 
 }  // namespace wd::forge

@@ -50,26 +50,23 @@ struct Frame {
   }
 };
 
-std::string axes(const Frame& frame) {
-  std::string svg;
+std::string pixels(double value) { return fmt::format("{:.1f}", value); }
+
+void add_axes(const Frame& frame, Plot& plot) {
   for (const double level : frame.levels()) {
-    svg +=
-        fmt::format(R"(<path class="{}" d="M{} {:.1f}H{}"/><text x="{}" y="{:.1f}" text-anchor="end">{:.3g}×</text>)",
-                    level == 1 ? "baseline" : "grid", kLeft, frame.y(level), frame.width - kRight, kLeft - 8,
-                    frame.y(level) + 4, level);
+    plot.levels.push_back({{"style", level == 1 ? "baseline" : "grid"},
+                           {"y", pixels(frame.y(level))},
+                           {"label", fmt::format("{:.3g}", level)}});
   }
   const double step = round_step(std::max(1.0, frame.last_x / kTicks));
   for (int tick = 0; tick * step <= frame.last_x; ++tick) {
-    svg += fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", frame.x(tick * step), kFloor + 26,
-                       static_cast<long>(tick * step));
+    plot.ticks.push_back({{"x", pixels(frame.x(tick * step))}, {"label", fmt::format("{:.0f}", tick * step)}});
   }
-  return svg + fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">attempts</text>)", frame.x(frame.last_x / 2),
-                           kHeight - 4);
 }
 
 }  // namespace
 
-std::string progress_plot(const std::vector<Mark>& steps, const std::vector<Mark>& dots, double last_x, int width) {
+Plot progress_plot(const std::vector<Mark>& steps, const std::vector<Mark>& dots, double last_x, int width) {
   Frame frame{static_cast<double>(width), std::max(1.0, last_x)};
   for (const std::vector<Mark>* marks : {&steps, &dots}) {
     for (const Mark& mark : *marks) {
@@ -79,31 +76,28 @@ std::string progress_plot(const std::vector<Mark>& steps, const std::vector<Mark
   }
   frame.low /= 1.05;
   frame.high *= 1.1;
-  std::string svg = fmt::format(R"(<svg viewBox="0 0 {} {}" role="img" aria-label="Speed-up against attempts">{})",
-                                width, kHeight, axes(frame));
+  Plot plot;
+  add_axes(frame, plot);
   for (const Mark& dot : dots) {
-    svg += fmt::format(R"(<circle class="{}" cx="{:.1f}" cy="{:.1f}" r="3"/>)", dot.speedup > 0 ? "passed" : "failed",
-                       frame.x(dot.x), dot.speedup > 0 ? frame.y(dot.speedup) : kFloor + 7);
+    const bool passed = dot.speedup > 0;
+    plot.dots.push_back({{"style", passed ? "passed" : "failed"},
+                         {"x", pixels(frame.x(dot.x))},
+                         {"y", pixels(passed ? frame.y(dot.speedup) : kFloor + 7)}});
   }
   std::string line;
   for (const Mark& step : steps) {
     line += fmt::format("{}{:.1f}{}{:.1f}", line.empty() ? "M" : "H", frame.x(step.x), line.empty() ? " " : "V",
                         frame.y(step.speedup));
   }
-  if (!line.empty()) svg += fmt::format(R"(<path class="best" d="{}H{:.1f}"/>)", line, frame.x(frame.last_x));
-  return svg + "</svg>";
-}
-
-std::string escape_html(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    if (std::string_view("&<>\"'").find(c) == std::string_view::npos) {
-      escaped += c;
-    } else {
-      escaped += fmt::format("&#{};", static_cast<int>(c));
-    }
-  }
-  return escaped;
+  if (!line.empty()) line += "H" + pixels(frame.x(frame.last_x));
+  plot.frame = {{"width", pixels(width)},
+                {"height", pixels(kHeight)},
+                {"left", pixels(kLeft)},
+                {"right", pixels(width - kRight)},
+                {"floor", pixels(kFloor)},
+                {"middle", pixels(frame.x(frame.last_x / 2))},
+                {"line", line}};
+  return plot;
 }
 
 }  // namespace wd::forge

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace wd::forge {
@@ -11,10 +11,17 @@ struct Mark {
   double speedup = 0;  // 0 for a failure
 };
 
-// Speed-up against attempts, as inline SVG with a logarithmic axis: `steps` as a line, and `dots` one by one.
-std::string progress_plot(const std::vector<Mark>& steps, const std::vector<Mark>& dots, double last_x, int width);
+using Fields = std::map<std::string, std::string>;
 
-// Safe between tags and inside quoted attributes.
-std::string escape_html(std::string_view text);
+// What plot.mustache draws.
+struct Plot {
+  Fields frame;
+  std::vector<Fields> levels;
+  std::vector<Fields> ticks;
+  std::vector<Fields> dots;
+};
+
+// Speed-up against attempts, with a logarithmic axis: `steps` as a line, and `dots` one by one.
+Plot progress_plot(const std::vector<Mark>& steps, const std::vector<Mark>& dots, double last_x, int width);
 
 }  // namespace wd::forge

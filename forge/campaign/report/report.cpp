@@ -1,5 +1,7 @@
 #include "forge/campaign/report/report.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "forge/campaign/workers/briefing.h"
 #include "forge/system/text.h"
@@ -34,6 +36,29 @@ std::string problem_row(const ProblemResult& result) {
                      result.solved() ? fmt::format("{:.6g}", result.best.speedup) : "");
 }
 
+Files best_files(Run& run, const Attempt& attempt) {
+  Files files;
+  const fs::path folder = fs::path("best") / run.ledger().track(attempt.track).name;
+  for (auto& [path, content] : files_of(run.solution_of(attempt.id))) files[folder / path] = std::move(content);
+  return files;
+}
+
+// For a folder with no list of the report's files: a kernel that was once the best, or a table or page that opens as
+// the new one does.
+bool looks_like_ours(Run& run, const Files& files, const fs::path& path) {
+  if (fs::file_size(run.folder() / path) > kMaxTextBytes) return false;
+  const std::string content = read_file(run.folder() / path);
+  if (!path.has_parent_path()) {
+    const std::string& fresh = files.at(path);
+    return content.starts_with(fresh.substr(0, fresh.find(path.extension() == ".html" ? "</title>" : "\n")));
+  }
+  return std::ranges::any_of(run.ledger().former_bests(), [&](const Attempt& attempt) {
+    if (!path.native().starts_with("best/" + run.ledger().track(attempt.track).name + "/")) return false;
+    const Files former = best_files(run, attempt);
+    return former.contains(path) && former.at(path) == content;
+  });
+}
+
 }  // namespace
 
 std::string csv_cell(std::string text) {
@@ -43,25 +68,25 @@ std::string csv_cell(std::string text) {
   return '"' + replace_all(text, "\"", "\"\"") + '"';
 }
 
-fs::path write_report(Run& run) {
-  fs::path page = run.folder() / "report.html";
+fs::path write_report(Run& run, Files files) {
+  run.ledger().require_whole();
   run.ledger().snapshot([&] {
     const Summary summary = summarise(run.ledger());
     std::string workloads =
         "artifact_id,subset,workload_uuid,baseline_latency_ms,sol_latency_ms,selected_lang,selected_latency_ms,"
         "selected_SOL,selected_speedup\n";
     std::string problems = "artifact_id,subset,num_workloads,selected_lang,selected_SOL,selected_speedup\n";
-    fs::remove_all(run.folder() / "best");
     for (const ProblemResult& result : summary.results) {
       workloads += workload_rows(run.ledger(), result);
       problems += problem_row(result);
-      if (result.solved()) write_solution(run.solution_of(result.best.id), run.folder() / "best" / result.problem.name);
+      if (result.solved()) files.merge(best_files(run, result.best));
     }
-    write_file(run.folder() / "combined_metrics.csv", workloads);
-    write_file(run.folder() / "problem_level_metrics.csv", problems);
-    write_file(page, report_page(run, summary));
+    files["combined_metrics.csv"] = workloads;
+    files["problem_level_metrics.csv"] = problems;
+    files["report.html"] = report_page(run, summary);
   });
-  return page;
+  publish(run.folder(), files, [&](const fs::path& path) { return looks_like_ours(run, files, path); });
+  return run.folder() / "report.html";
 }
 
 }  // namespace wd::forge

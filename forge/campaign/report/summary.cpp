@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "forge/system/sandbox.h"
 #include "measure/statistics.h"
 
 namespace wd::forge {
@@ -46,6 +47,18 @@ Summary summarise(Ledger& ledger) {
   });
   summary.totals = totals_of(summary.results);
   return summary;
+}
+
+std::vector<std::string> cautions_about(Ledger& ledger, const Summary& summary) {
+  std::vector<std::string> cautions;
+  if (ledger.any_verdict_in(kUnconfined))
+    cautions.emplace_back("Candidates ran with no sandbox for files, and could read and write the user's.");
+  const auto unguarded = [&](const ProblemResult& result) {
+    return result.solved() && !ledger.last_verdict(result.best.id).value().traces.front().performance.value().quiet;
+  };
+  if (std::ranges::any_of(summary.results, unguarded))
+    cautions.emplace_back("Some times were taken with no check for other load.");
+  return cautions;
 }
 
 }  // namespace wd::forge

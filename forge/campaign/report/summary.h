@@ -35,4 +35,7 @@ struct Summary {
 
 Summary summarise(Ledger& ledger);
 
+// The safeguards that were off when the run's kernels were judged.
+std::vector<std::string> cautions_about(Ledger& ledger, const Summary& summary);
+
 }  // namespace wd::forge

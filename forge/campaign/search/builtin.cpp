@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "forge/campaign/resources.h"
 #include "forge/campaign/search/formula.h"
-#include "forge/campaign/secrets.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {

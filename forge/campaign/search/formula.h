@@ -16,7 +16,7 @@ enum Extent : std::uint8_t { kUniform = 0, kPerRow = 1, kPerColumn = 2, kPerElem
 struct Node {
   enum class Kind : std::uint8_t { kInput, kConstant, kPointwise, kSum, kMean, kMax, kProduct };
   Kind kind = Kind::kConstant;
-  std::string code;  // kPointwise: C++, with {0} and {1} for the arguments; kInput and kConstant: the whole of it
+  std::string code;  // kPointwise: C++, with {0}, {1} and {2} for the arguments; kInput and kConstant: the whole of it
   std::vector<int> arguments;
   int extent = kUniform;
   int passes = 0;  // how many reductions must be finished before it is known
@@ -29,7 +29,8 @@ struct Formula {
   std::vector<int> outputs;
   std::vector<int> reductions;     // in the order of their passes
   std::vector<int> input_extents;  // kUniform also for an input that is unused, or only multiplied
-  DType dtype = DType::kFloat32;   // of every tensor
+  std::vector<DType> input_types;
+  DType dtype = DType::kFloat32;  // of the outputs and the product's operands
 
   // The product, if any: of inputs [rows, K] and [K, columns], the second stored as [columns, K] if transposed.
   int left = -1;

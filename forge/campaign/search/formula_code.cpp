@@ -3,10 +3,17 @@
 
 #include "base/error.h"
 #include "forge/campaign/search/formula.h"
-#include "forge/campaign/secrets.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
+
+template <class T>
+unsigned inputs_where(const std::vector<T>& values, T wanted) {
+  unsigned mask = 0;
+  for (std::size_t i = 0; i < values.size(); ++i) mask |= static_cast<unsigned>(values[i] == wanted) << i;
+  return mask;
+}
 
 class Writer {
  public:
@@ -24,7 +31,11 @@ class Writer {
     std::string code = fmt::format("constexpr int kInputs = {}, kOutputs = {};\n", formula_.input_extents.size(),
                                    formula_.outputs.size());
     code += fmt::format("constexpr unsigned kPerElement = {:#b}, kPerColumn = {:#b};  // a bit for each input\n",
-                        inputs_of(kPerElement), inputs_of(kPerColumn));
+                        inputs_where<int>(formula_.input_extents, kPerElement),
+                        inputs_where<int>(formula_.input_extents, kPerColumn));
+    code += fmt::format("constexpr unsigned kInFloat32 = {:#b}, kInFloat16 = {:#b};  // the others are bfloat16\n",
+                        inputs_where(formula_.input_types, DType::kFloat32),
+                        inputs_where(formula_.input_types, DType::kFloat16));
     if (formula_.left >= 0) {
       code += fmt::format("constexpr int kLeft = {}, kRight = {};\nconstexpr bool kRightTransposed = {};\n",
                           formula_.left, formula_.right, formula_.right_transposed);
@@ -62,14 +73,6 @@ class Writer {
   }
 
  private:
-  [[nodiscard]] unsigned inputs_of(int extent) const {
-    unsigned mask = 0;
-    for (std::size_t i = 0; i < formula_.input_extents.size(); ++i) {
-      if (formula_.input_extents[i] == extent) mask |= 1U << i;
-    }
-    return mask;
-  }
-
   [[nodiscard]] std::string expression(const Node& node) const {
     if (node.kind != Node::Kind::kPointwise) return node.kind == Node::Kind::kMean ? "total / columns" : "total";
     std::string code = node.code;

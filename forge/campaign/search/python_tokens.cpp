@@ -22,7 +22,7 @@ std::size_t string_size(std::string_view text) {
 std::size_t token_size(std::string_view text) {
   const bool number = is_digit(text[0]) || (text.size() > 1 && text[0] == '.' && is_digit(text[1]));
   if (!number && !in_word(text[0])) {
-    return text.starts_with("**") || text.starts_with("//") || text.starts_with("==") ? 2 : 1;
+    return text.size() > 1 && contains("** // == != <= >=", text.substr(0, 2)) && text[1] != ' ' ? 2 : 1;
   }
   const auto in_number = [&](std::size_t at) {
     const bool exponent_sign = (text[at] == '-' || text[at] == '+') && (text[at - 1] == 'e' || text[at - 1] == 'E');

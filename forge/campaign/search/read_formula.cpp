@@ -47,10 +47,17 @@ class ExpressionReader {
 
   // One value, or a tuple if there is a comma.
   Symbol list(std::string_view closing) {
-    std::vector<Symbol> items = {sum()};
+    std::vector<Symbol> items = {comparison()};
     if (peek() != ",") return closing == "]" ? Symbol::of_tuple(items) : items.front();
-    while (accept(",") && peek() != closing) items.push_back(sum());
+    while (accept(",") && peek() != closing) items.push_back(comparison());
     return Symbol::of_tuple(std::move(items));
+  }
+
+  Symbol comparison() {
+    Symbol value = sum();
+    if (!is_comparison(peek())) return value;
+    const std::string operation = take();
+    return ops_.binary(operation, value, sum());
   }
 
   Symbol sum() {
@@ -110,9 +117,9 @@ class ExpressionReader {
       if (peek(1) == "=") {
         const std::string keyword = take();
         expect("=");
-        call.keywords[keyword] = sum();
+        call.keywords[keyword] = comparison();
       } else {
-        call.arguments.push_back(sum());
+        call.arguments.push_back(comparison());
       }
       if (peek() != ")") expect(",");
     }

@@ -12,18 +12,22 @@ using Kind = Symbol::Kind;
 
 constexpr std::size_t kMaxNodes = 512;
 constexpr std::size_t kMaxInputs = 16;
+constexpr std::string_view kAsMask = " ? splat(1.0f) : splat(0.0f)";
 
 const std::map<std::string, std::string>& unary_functions() {
   static const std::map<std::string, std::string> functions = {
       {"abs", "wf_max({0}, -{0})"},
+      {"cos", "wf_cos({0})"},
       {"erf", "wf_erf({0})"},
       {"exp", "wf_exp({0})"},
+      {"log", "wf_log({0})"},
       {"neg", "-{0}"},
       {"reciprocal", "1.0f / {0}"},
       {"relu", "wf_max({0}, splat(0.0f))"},
       {"rsqrt", "1.0f / wf_sqrt({0})"},
       {"sigmoid", "1.0f / (1.0f + wf_exp(-{0}))"},
       {"silu", "{0} / (1.0f + wf_exp(-{0}))"},
+      {"sin", "wf_sin({0})"},
       {"sqrt", "wf_sqrt({0})"},
       {"square", "{0} * {0}"},
       {"tanh", "wf_tanh({0})"},
@@ -33,6 +37,10 @@ const std::map<std::string, std::string>& unary_functions() {
 
 bool among(const std::string& word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
+}
+
+bool is_supported(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
 bool is_true(const Symbol* symbol) { return symbol != nullptr && (symbol->name == "True" || symbol->number != 0); }
@@ -54,6 +62,8 @@ void require_float_cast(const TorchCall& call) {
 }
 
 }  // namespace
+
+bool is_comparison(const std::string& operation) { return among(operation, {"<", "<=", ">", ">=", "==", "!="}); }
 
 Symbol Symbol::of_number(double value) { return {Kind::kNumber, value, 0, false, "", {}}; }
 Symbol Symbol::of_name(std::string name) { return {Kind::kName, 0, 0, false, std::move(name), {}}; }
@@ -79,13 +89,13 @@ TorchOps::TorchOps(const Definition& definition) : definition_(definition) {
   output_ = dimensions_of(definition.outputs[0]);
   formula_.dtype = definition.outputs[0].dtype;
   formula_.input_extents.assign(definition.inputs.size(), kUniform);
-  require(among(std::string(name_of(formula_.dtype)), {"float32", "float16", "bfloat16"}), "its output is {}",
-          name_of(formula_.dtype));
+  require(is_supported(formula_.dtype), "its output is {}", name_of(formula_.dtype));
   for (const TensorSpec& tensor : definition.outputs) {
     require(dimensions_of(tensor) == output_ && tensor.dtype == formula_.dtype, "its outputs differ in shape or type");
   }
   for (const TensorSpec& tensor : definition.inputs) {
-    require(tensor.scalar || tensor.dtype == formula_.dtype, "its tensors differ in type");
+    require(tensor.scalar || is_supported(tensor.dtype), "its input {} is {}", tensor.name, name_of(tensor.dtype));
+    formula_.input_types.push_back(tensor.dtype);
   }
 }
 
@@ -139,6 +149,7 @@ Symbol TorchOps::binary(const std::string& operation, const Symbol& left, const 
   }
   if (operation == "@") return product(left, right);
   if (operation == "**") return power(left, right);
+  if (is_comparison(operation)) return pointwise(fmt::format("{{0}} {} {{1}}{}", operation, kAsMask), {left, right});
   require(operation != "//" && operation != "%", "it uses the operator {}", operation);
   return pointwise("{0} " + operation + " {1}", {left, right});
 }
@@ -166,6 +177,9 @@ Symbol TorchOps::product(const Symbol& left, const Symbol& right) {
   require(formula_.left < 0, "it has more than one matrix product");
   require(left.kind == Kind::kInput && right.kind == Kind::kInput && !left.transposed,
           "it multiplies matrices that are not plain inputs");
+  require(
+      formula_.input_types.at(left.index) == formula_.dtype && formula_.input_types.at(right.index) == formula_.dtype,
+      "its matrices differ in type from its output");
   Dimensions first = dimensions_of(definition_.inputs.at(left.index));
   Dimensions second = dimensions_of(definition_.inputs.at(right.index));
   if (right.transposed) std::ranges::reverse(second);
@@ -236,15 +250,39 @@ Symbol TorchOps::normalise(const TorchCall& call, bool centred) {
   return value;
 }
 
+Symbol TorchOps::clamp(const TorchCall& call) {
+  const bool only_upper = call.function == "clamp_max";
+  Symbol value = call.get(0, "input");
+  if (const Symbol* lower = only_upper ? nullptr : call.find(1, "min"))
+    value = pointwise("wf_max({0}, {1})", {value, *lower});
+  if (const Symbol* upper = call.find(only_upper ? 1 : 2, "max"))
+    value = pointwise("-wf_max(-{0}, -{1})", {value, *upper});
+  return value;
+}
+
+Symbol TorchOps::where(const TorchCall& call) {
+  const auto is_mask = [&](const Symbol& symbol) { return formula_.nodes[node_of(symbol)].code.ends_with(kAsMask); };
+  // As a method, it takes the condition second.
+  const std::size_t condition = is_mask(call.get(0, "condition")) ? 0 : 1;
+  require(is_mask(call.get(condition, "condition")), "its where does not follow a comparison");
+  return pointwise("{0} != 0.0f ? {1} : {2}",
+                   {call.get(condition, "condition"), call.get(1 - condition, "input"), call.get(2, "other")});
+}
+
 Symbol TorchOps::composite_call(const TorchCall& call) {
   const std::string& function = call.function;
   const Symbol& first = call.get(0, "input");
   if (among(function, {"layer_norm", "rms_norm"})) return normalise(call, function == "layer_norm");
   if (among(function, {"sum", "mean", "amax", "max", "var"})) return reduction_call(call);
-  if (function == "softmax") {
+  if (among(function, {"clamp", "clip", "clamp_min", "clamp_max"})) return clamp(call);
+  if (function == "where") return where(call);
+  if (among(function, {"softmax", "log_softmax"})) {
     require_last_axis(call.get(1, "dim"));
-    const Symbol raised = pointwise("wf_exp({0} - {1})", {first, reduce(Node::Kind::kMax, first)});
-    return binary("*", raised, binary("/", Symbol::of_number(1), reduce(Node::Kind::kSum, raised)));
+    const Symbol largest = reduce(Node::Kind::kMax, first);
+    const Symbol raised = pointwise("wf_exp({0} - {1})", {first, largest});
+    const Symbol total = reduce(Node::Kind::kSum, raised);
+    if (function == "softmax") return binary("*", raised, binary("/", Symbol::of_number(1), total));
+    return pointwise("{0} - {1} - {2}", {first, largest, pointwise("wf_log({0})", {total})});
   }
   if (function == "gelu") {
     const Symbol* form = call.find(1, "approximate");
@@ -272,6 +310,7 @@ Symbol TorchOps::call(const TorchCall& call) {
   if (function == "sqrt" && first.kind == Kind::kNumber) return Symbol::of_number(std::sqrt(first.number));
   if (unary_functions().contains(function)) return pointwise(unary_functions().at(function), {first});
   if (function == "maximum") return pointwise("wf_max({0}, {1})", {first, call.get(1, "other")});
+  if (function == "minimum") return pointwise("-wf_max(-{0}, -{1})", {first, call.get(1, "other")});
   if (!operators.contains(function)) return composite_call(call);
   require(call.arguments.size() == 2 && call.keywords.empty(), "it calls {} with options", function);
   return binary(operators.at(function), first, call.arguments[1]);

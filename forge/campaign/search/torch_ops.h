@@ -36,6 +36,8 @@ struct TorchCall {
   [[nodiscard]] const Symbol& get(std::size_t position, const std::string& keyword) const;
 };
 
+bool is_comparison(const std::string& operation);
+
 // Everything here throws wd::Error for what a formula cannot hold.
 class TorchOps {
  public:
@@ -58,6 +60,8 @@ class TorchOps {
   Symbol product(const Symbol& left, const Symbol& right);
   Symbol reduction_call(const TorchCall& call);
   Symbol normalise(const TorchCall& call, bool centred);
+  Symbol clamp(const TorchCall& call);
+  Symbol where(const TorchCall& call);
   Symbol composite_call(const TorchCall& call);
   void require_last_axis(const Symbol& axis) const;
 

@@ -1,5 +1,7 @@
 // Runs a coding agent as a command, once for each turn. It submits through `warpforge submit`, as a person would, so
 // nothing that it says about its own results is believed.
+#include <algorithm>
+
 #include "base/error.h"
 #include "forge/campaign/workers/briefing.h"
 #include "forge/campaign/workers/worker.h"
@@ -17,9 +19,64 @@ std::vector<fs::path> candidates_in(const fs::path& folder) {
   return files;
 }
 
+// Run unattended, Claude Code refuses whatever it would have asked about, and Codex only reads, and only in a Git
+// repository. So each is allowed to write its files and to submit them, unless its command already says what it may do.
+void add_permissions(std::vector<std::string>& command) {
+  const auto has = [&](std::initializer_list<std::string_view> options) {
+    return std::ranges::any_of(command, [&](std::string_view word) {
+      return std::ranges::count(options, word.substr(0, word.find('='))) > 0;
+    });
+  };
+  const auto insert = [&](std::size_t at, const std::vector<std::string>& words) {
+    command.insert(command.begin() + at, words.begin(), words.end());
+  };
+  const fs::path program = fs::path(command.front()).filename();
+  if (program == "claude" && has({"-p", "--print"}) &&
+      !has({"--permission-mode", "--allowedTools", "--allowed-tools", "--dangerously-skip-permissions"})) {
+    insert(command.size(), {"--permission-mode", "acceptEdits", "--allowedTools",
+                            "Bash(warpforge submit:*),Bash(warpforge status:*),Bash(warpforge next:*)"});
+  }
+  if (program != "codex" || command.size() < 2 || command[1] != "exec") return;
+  if (!has({"--skip-git-repo-check"})) insert(2, {"--skip-git-repo-check"});
+  if (!has({"--sandbox", "-s", "--full-auto", "--profile", "-p", "--dangerously-bypass-approvals-and-sandbox",
+            "--yolo"})) {
+    insert(2, {"--sandbox", "workspace-write", "--add-dir", "{run_dir}"});
+  }
+}
+
+Environment environment_for(const TeamConfig& team) {
+  Environment environment = variables_named(team.env);
+  for (const std::string& name : team.env)
+    require(environment.contains(name), "worker {}: the variable {} is not set", team.name, name);
+  environment.merge(variables_named({"PATH",
+                                     "HOME",
+                                     "USER",
+                                     "LOGNAME",
+                                     "SHELL",
+                                     "LANG",
+                                     "LC_ALL",
+                                     "TERM",
+                                     "TZ",
+                                     "TMPDIR",
+                                     "XDG_CONFIG_HOME",
+                                     "XDG_CACHE_HOME",
+                                     "LD_LIBRARY_PATH",
+                                     "CXX",
+                                     "CUDA_HOME",
+                                     "CUDA_VISIBLE_DEVICES",
+                                     "CUTLASS_DIR",
+                                     "WARPFORGE_PYTHON",
+                                     "WARPFORGE_CACHE",
+                                     "WARPFORGE_SANDBOX",
+                                     "WARPFORGE_LOAD"}));
+  environment["PATH"] = fs::canonical("/proc/self/exe").parent_path().string() + ":" + environment["PATH"];
+  return environment;
+}
+
 class AgentWorker : public Worker {
  public:
-  explicit AgentWorker(TeamConfig team) : team_(std::move(team)) {
+  explicit AgentWorker(TeamConfig team) : team_(std::move(team)), environment_(environment_for(team_)) {
+    add_permissions(team_.command);
     const std::optional<fs::path> program = find_program(team_.command.front());
     require(program.has_value(), "worker {}: the program {} was not found", team_.name, team_.command.front());
     team_.command.front() = fs::absolute(*program);  // it starts in another folder
@@ -32,9 +89,11 @@ class AgentWorker : public Worker {
     write_file(turn.run.folder() / "logs" / fmt::format("{}-{}.log", turn.worker.name, turn.worker.decision), log);
     submit_leftovers(turn, folder);
     const bool submitted = turn.run.ledger().worker(turn.worker.name).value_or(WorkerRecord{}).used > 0;
-    if (result.ok() || submitted) return "";
-    fail(ErrorKind::kDevice, "the agent {} and submitted nothing: {}", result.describe(),
-         shorten(trim(log), kQuotedLogBytes));
+    if (submitted || turn.stop.stop_requested() || !turn.run.ledger().run().exhausted().empty()) return "";
+    const std::string cause = fmt::format("the agent {} and submitted nothing new: {}", result.describe(),
+                                          shorten(trim(log), kQuotedLogBytes));
+    turn.miss(cause);
+    fail(ErrorKind::kDevice, "{}", cause);
   }
 
  private:
@@ -42,9 +101,10 @@ class AgentWorker : public Worker {
     ProcessSpec spec;
     spec.input = fmt::format(
         "{}\n{}\n## This turn\n\nYou are in your work folder, with up to {} attempts and {:g} minutes. Write "
-        "`candidate.cu`, `.cpp`, `.py` or `.json`, judge it with `warpforge submit \"$WARPFORGE_RUN\" FILE --note "
+        "`candidate.cu`, `.cpp`, `.py` or `.json`, judge it with `warpforge submit {} FILE --note "
         "\"the idea\"`, and iterate. Stay on this problem, and exit when you are done.\n",
-        protocol_of(turn.run), read_text(folder / "TASK.md"), team_.attempts_per_turn, team_.turn_seconds / 60);
+        protocol_of(turn.run), read_text(folder / "TASK.md"), team_.attempts_per_turn, team_.turn_seconds / 60,
+        shell_quoted(turn.run.folder()));
     write_file(folder / "PROMPT.md", spec.input);
     for (std::string word : team_.command) {
       word = replace_all(word, "{prompt_file}", (folder / "PROMPT.md").string());
@@ -52,7 +112,7 @@ class AgentWorker : public Worker {
       spec.argv.push_back(replace_all(word, "{run_dir}", turn.run.folder().string()));
     }
     spec.directory = folder;
-    spec.environment["PATH"] = fs::canonical("/proc/self/exe").parent_path().string() + ":" + spec.environment["PATH"];
+    spec.environment = environment_;
     spec.environment["WARPFORGE_RUN"] = turn.run.folder();
     spec.environment["WARPFORGE_WORKER"] = turn.worker.name;
     spec.timeout_seconds = team_.turn_seconds;
@@ -76,6 +136,7 @@ class AgentWorker : public Worker {
   }
 
   TeamConfig team_;
+  Environment environment_;
 };
 
 }  // namespace

@@ -166,15 +166,20 @@ fs::path prepare_work_folder(Run& run, const WorkerRecord& worker) {
   }
   const Id leader = run.ledger().leader_of(track.id);
   const fs::path best = folder / "best" / std::to_string(leader);
-  if (leader != 0 && !fs::exists(best)) write_solution(run.solution_of(leader), best);  // it may be edited there
+  // Only once, since it may be edited there.
+  if (leader != 0 && !fs::exists(best)) {
+    for (const auto& [path, content] : files_of(run.solution_of(leader))) write_file(best / path, content);
+  }
   for (const Source& document : references_for(run, track.language))
     write_file(folder / document.path, document.content);
   return folder;
 }
 
-void write_solution(const Solution& solution, const fs::path& folder) {
-  write_file(folder / "solution.json", to_json(solution));
-  for (const Source& source : solution.sources) write_file(folder / "src" / source.path, source.content);
+std::map<fs::path, std::string> files_of(const Solution& solution) {
+  std::map<fs::path, std::string> files = {{"solution.json", to_json(solution)}};
+  for (const Source& source : solution.sources)
+    files[("src" / fs::path(source.path)).lexically_normal()] = source.content;
+  return files;
 }
 
 }  // namespace wd::forge

@@ -27,7 +27,7 @@ std::string feedback_on(Run& run, const Attempt& attempt);
 // Fills the worker's folder, and returns its path: PROTOCOL.md, TASK.md, problem/, best/ATTEMPT/ and references/.
 fs::path prepare_work_folder(Run& run, const WorkerRecord& worker);
 
-// solution.json, and each source as a file under src/.
-void write_solution(const Solution& solution, const fs::path& folder);
+// solution.json, and each source under src/.
+std::map<fs::path, std::string> files_of(const Solution& solution);
 
 }  // namespace wd::forge

@@ -13,9 +13,28 @@ namespace {
 
 constexpr std::string_view kRequest =
     "\nReply with one sentence that names your idea, then the whole source in one fenced code block.\n";
-constexpr std::string_view kCutOff =
-    "Your reply was cut off at its token limit, so it was not compiled. Write a shorter one.\n";
-constexpr std::string_view kNoCode = "Your reply held no complete fenced code block.\n";
+constexpr std::size_t kQuotedBytes = 300;
+
+// Why a reply holds no candidate, for the run's log and for the model.
+struct Miss {
+  std::string cause;
+  std::string feedback;  // empty if the conversation cannot go on
+};
+
+Miss miss_in(const ModelReply& reply, const Endpoint& endpoint) {
+  const std::string words = shorten(trim(reply.text), kQuotedBytes);
+  if (reply.ending == ModelReply::Ending::kRefused) return {"the model refused: " + words, ""};
+  if (reply.ending != ModelReply::Ending::kTruncated) {
+    return {"the reply held no code: " + words, "Your reply held no complete fenced code block.\n"};
+  }
+  if (words.empty()) {
+    return {
+        fmt::format("the model spent its {} max_tokens on thinking; raise that, or lower effort", endpoint.max_tokens),
+        "You ran out of tokens before you began your reply. Think less.\n"};
+  }
+  return {fmt::format("the reply was cut off at its {} max_tokens", endpoint.max_tokens),
+          "Your reply was cut off at its token limit, so it was not compiled. Write a shorter one.\n"};
+}
 
 std::size_t size_of(const Prompt& prompt) {
   std::size_t size = prompt.system.size();
@@ -76,6 +95,8 @@ class ModelWorker : public Worker {
 
   std::string work(const Turn& turn) override {
     Conversation conversation(turn);
+    proposed_ = false;
+    last_miss_.clear();
     std::size_t max_bytes = (team_.endpoint.context_tokens - team_.endpoint.max_tokens) * kBytesPerToken;
     for (int round = 0; round < team_.attempts_per_turn && turn.run.ledger().run().exhausted().empty(); ++round) {
       const std::optional<ModelReply> reply = ask(turn, conversation, max_bytes);
@@ -84,6 +105,7 @@ class ModelWorker : public Worker {
       if (!feedback) break;
       conversation.add(reply->text, *feedback);
     }
+    require(proposed_ || last_miss_.empty(), "no reply of this turn held a candidate: {}", last_miss_);
     return "";
   }
 
@@ -94,7 +116,7 @@ class ModelWorker : public Worker {
     for (std::size_t refused = kNoLimit;;) {
       const Prompt prompt = conversation.prompt(max_bytes);
       if (size_of(prompt) >= refused) return std::nullopt;
-      ModelReply reply = client_.complete(prompt, spend, turn.stop);
+      ModelReply reply = client_.complete(prompt, spend, turn.run.secrets(), turn.stop);
       if (reply.ending != ModelReply::Ending::kOverflow) {
         record(turn, prompt, reply);
         return reply;
@@ -113,24 +135,35 @@ class ModelWorker : public Worker {
   }
 
   // Nothing if the turn is over.
-  static std::optional<std::string> feedback_for(const Turn& turn, const ModelReply& reply) {
-    if (reply.ending == ModelReply::Ending::kTruncated) return std::string(kCutOff);
+  std::optional<std::string> feedback_for(const Turn& turn, const ModelReply& reply) {
     try {
-      std::optional<Proposal> proposal =
-          extract_proposal(reply.text, turn.problem().definition, turn.run.target().device);
-      if (!proposal) return std::string(kNoCode);
+      std::optional<Proposal> proposal;
+      if (reply.ending == ModelReply::Ending::kComplete) {
+        proposal = extract_proposal(reply.text, turn.problem().definition, turn.run.target().device);
+      }
+      // Redacted before it is shortened, which could cut a secret in two.
+      if (!proposal) return count(turn, miss_in({reply.ending, turn.run.secrets().redact(reply.text)}, team_.endpoint));
       const std::optional<Turn::Result> result = turn.submit(std::move(proposal->solution), std::move(proposal->note));
+      proposed_ = true;
+      if (result && result->repeat) turn.miss(fmt::format("the reply repeated attempt {}", result->attempt.id));
       if (!result || !result->attempt.settled() || result->attempt.stage == stage::kLost) return std::nullopt;
       if (turn.run.ledger().track(turn.track.id).state == track_state::kAccepted) return std::nullopt;
       return (result->repeat ? "That exact candidate was judged before. " : "") +
              feedback_on(turn.run, result->attempt);
     } catch (const Error& error) {
-      return fmt::format("Your candidate was refused: {}\n", error.what());
+      return count(turn, {error.what(), fmt::format("Your candidate was refused: {}\n", error.what())});
     }
+  }
+
+  std::optional<std::string> count(const Turn& turn, const Miss& miss) {
+    turn.miss(last_miss_ = miss.cause);
+    return miss.feedback.empty() ? std::nullopt : std::optional(miss.feedback);
   }
 
   TeamConfig team_;
   ModelClient client_;
+  bool proposed_ = false;  // in this turn
+  std::string last_miss_;
   Id logged_turn_ = 0;
   std::string log_;
 };

@@ -16,6 +16,8 @@ std::optional<Turn::Result> Turn::submit(Solution solution, std::string note) co
   return result;
 }
 
+void Turn::miss(const std::string& cause) const { run.ledger().record_miss(worker.name, run.secrets().redact(cause)); }
+
 std::unique_ptr<Worker> make_worker(const TeamConfig& team) {
   if (team.kind == TeamConfig::Kind::kModel) return make_model_worker(team);
   return team.kind == TeamConfig::Kind::kAgent ? make_agent_worker(team) : make_search_worker(team);

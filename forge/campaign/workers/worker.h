@@ -24,6 +24,8 @@ struct Turn {
   };
   // Waits for the verdict, unless that must be imported. Nothing if a budget is spent or the run is stopping.
   std::optional<Result> submit(Solution solution, std::string note) const;
+  // Counts a reply or a turn that brought no new candidate.
+  void miss(const std::string& cause) const;
 };
 
 // A fault that another try cannot mend, such as a wrong key. The worker retires.

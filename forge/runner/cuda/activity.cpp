@@ -14,15 +14,15 @@ namespace {
 // Small, since CUPTI takes a new one after every flush.
 constexpr std::size_t kBufferBytes = 64U << 10;
 
-struct Recorder {
+struct Log {
   void* library = nullptr;
   std::mutex mutex;
   std::vector<Activity> activities;
 };
 
 // Never destroyed: CUPTI's own thread may call back while the process exits.
-Recorder& recorder() {
-  static auto* const instance = new Recorder;
+Log& activity_log() {
+  static auto* const instance = new Log;
   return *instance;
 }
 
@@ -48,10 +48,10 @@ void CUPTIAPI lend_buffer(std::uint8_t** buffer, std::size_t* size, std::size_t*
 
 void CUPTIAPI read_buffer(CUcontext /*context*/, std::uint32_t /*stream*/, std::uint8_t* buffer, std::size_t /*size*/,
                           std::size_t filled) {
-  static auto* const next_record = WD_FUNCTION(recorder().library, cuptiActivityGetNextRecord);
-  const std::scoped_lock lock(recorder().mutex);
+  static auto* const next_record = WD_FUNCTION(activity_log().library, cuptiActivityGetNextRecord);
+  const std::scoped_lock lock(activity_log().mutex);
   for (CUpti_Activity* record = nullptr; next_record(buffer, filled, &record) == CUPTI_SUCCESS;) {
-    recorder().activities.push_back(read_record(record));
+    activity_log().activities.push_back(read_record(record));
   }
   delete[] buffer;
 }
@@ -70,7 +70,7 @@ void* open_cupti() {
 }  // namespace
 
 bool start_recording() {
-  void* library = recorder().library = open_cupti();
+  void* library = activity_log().library = open_cupti();
   if (library == nullptr) return false;
   auto* enable = WD_FUNCTION(library, cuptiActivityEnable);
   return WD_FUNCTION(library, cuptiActivityRegisterCallbacks)(lend_buffer, read_buffer) == CUPTI_SUCCESS &&
@@ -78,11 +78,13 @@ bool start_recording() {
          enable(CUPTI_ACTIVITY_KIND_MEMCPY) == CUPTI_SUCCESS && enable(CUPTI_ACTIVITY_KIND_MEMSET) == CUPTI_SUCCESS;
 }
 
+void* cupti() { return activity_log().library; }
+
 std::vector<Activity> take_activities() {
-  static auto* const flush = WD_FUNCTION(recorder().library, cuptiActivityFlushAll);
+  static auto* const flush = WD_FUNCTION(activity_log().library, cuptiActivityFlushAll);
   flush(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-  const std::scoped_lock lock(recorder().mutex);
-  return std::exchange(recorder().activities, {});
+  const std::scoped_lock lock(activity_log().mutex);
+  return std::exchange(activity_log().activities, {});
 }
 
 }  // namespace wd::forge

@@ -17,6 +17,9 @@ struct Activity {
 // False if CUPTI is missing or refuses. WARPFORGE_CUPTI names the library where the loader would not find it.
 bool start_recording();
 
+// The library that start_recording() opened, or null.
+void* cupti();
+
 // Everything since the last call.
 std::vector<Activity> take_activities();
 

@@ -1,7 +1,5 @@
 #include "forge/runner/backend.h"
 
-#include <cuda.h>
-
 #include <algorithm>
 #include <array>
 #include <set>
@@ -10,43 +8,51 @@
 #include "forge/runner/cuda/library.h"
 #include "forge/system/channel.h"
 
-#define WD_DRIVER(name, ...) check(WD_FUNCTION(driver(), name)(__VA_ARGS__), #name)
-
 namespace wd::forge {
 namespace {
 
 constexpr std::size_t kMostKernelNames = 32;
 
-// Keeps the stream busy for so many nanoseconds. The driver compiles it, so it serves any card.
+// Keeps the stream busy for so many nanoseconds, and notes the longest step of the clock. The driver compiles it, so
+// it serves any card.
 constexpr const char* kLeadKernel = "warpforge_lead";
 constexpr const char* kLeadPtx = R"(.version 7.0
 .target sm_70
 .address_size 64
+.visible .global .u64 longest_step;
 .visible .entry warpforge_lead(.param .u64 nanoseconds) {
-  .reg .u64 end, now;
+  .reg .u64 end, now, before, step, longest;
   .reg .pred early;
   ld.param.u64 end, [nanoseconds];
   mov.u64 now, %globaltimer;
   add.u64 end, end, now;
+  mov.u64 longest, 0;
 again:
+  mov.u64 before, now;
   mov.u64 now, %globaltimer;
+  sub.u64 step, now, before;
+  max.s64 longest, longest, step;
   setp.lt.u64 early, now, end;
   @early bra again;
+  st.global.u64 [longest_step], longest;
   ret;
 })";
 
-// Global, since candidates are linked without it.
-void* driver() {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
-  if (library == nullptr) throw std::runtime_error("NVIDIA's driver (libcuda.so.1) is not installed");
-  return library;
+CUmodule lead_module() {
+  static auto* const module = [] {
+    CUmodule loaded = nullptr;
+    WD_DRIVER(cuModuleLoadData, &loaded, kLeadPtx);
+    return loaded;
+  }();
+  return module;
 }
 
-void check(CUresult result, const char* call) {
-  if (result == CUDA_SUCCESS) return;
-  const char* text = nullptr;
-  WD_FUNCTION(driver(), cuGetErrorString)(result, &text);
-  throw std::runtime_error(std::string("CUDA: ") + (text != nullptr ? text : "unknown error") + " (at " + call + ")");
+void launch_lead(double seconds) {
+  CUfunction lead = nullptr;
+  WD_DRIVER(cuModuleGetFunction, &lead, lead_module(), kLeadKernel);
+  auto nanoseconds = static_cast<std::uint64_t>(seconds * 1e9);
+  std::array<void*, 1> parameters = {&nanoseconds};
+  WD_DRIVER(cuLaunchKernel, lead, 1, 1, 1, 1, 1, 1, 0, nullptr, parameters.data(), nullptr);
 }
 
 CUdevice first_device() {
@@ -62,8 +68,6 @@ int attribute(CUdevice_attribute name) {
   return value;
 }
 
-CUdeviceptr device_pointer(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-
 template <class Value, class Member>
 void erase_first(std::vector<Activity>& activities, const Value& value, Member member) {
   const auto found = std::ranges::find(activities, value, member);
@@ -77,9 +81,7 @@ class CudaBackend final : public Backend {
     WD_DRIVER(cuDevicePrimaryCtxRetain, &context_, first_device());
     WD_DRIVER(cuCtxSetCurrent, context_);
     WD_DRIVER(cuMemAlloc, &flush_buffer_, flush_bytes_);
-    CUmodule module = nullptr;
-    WD_DRIVER(cuModuleLoadData, &module, kLeadPtx);
-    WD_DRIVER(cuModuleGetFunction, &lead_, module, kLeadKernel);
+    lead_module();
     shareable_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     shareable_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     shareable_.location = {CU_MEM_LOCATION_TYPE_DEVICE, {first_device()}};
@@ -121,24 +123,24 @@ class CudaBackend final : public Backend {
     synchronise();
   }
 
-  bool settle() override {
+  void settle() override {
     synchronise();
     // Persisting lines would survive the flush. Cards without them refuse this call.
-    WD_FUNCTION(driver(), cuCtxResetPersistingL2Cache)();
-    const auto is_kernel = [](const Activity& activity) { return !activity.kernel.empty(); };
-    return recording_ && std::ranges::any_of(take_activities(), is_kernel);
+    WD_TRY_DRIVER(cuCtxResetPersistingL2Cache);
+    if (recording_) take_activities();
   }
 
   // The first flush is for streams that do not wait for this one. The lead lets the host queue a whole call, or the
   // gaps between its kernels would measure how fast a thread wakes. The call then follows a flush, as in NVIDIA's
   // evaluator.
   void start(double lead_seconds) override {
-    flush();
-    synchronise();
-    if (recording_) {
-      auto nanoseconds = static_cast<std::uint64_t>(lead_seconds * 1e9);
-      std::array<void*, 1> parameters = {&nanoseconds};
-      WD_DRIVER(cuLaunchKernel, lead_, 1, 1, 1, 1, 1, 1, 0, nullptr, parameters.data(), nullptr);
+    led_ = lead_seconds > 0;
+    if (led_) {
+      flush();
+      synchronise();
+    }
+    if (led_ && recording_) {
+      launch_lead(lead_seconds);
       flush();
     }
     start_ = Clock::now();
@@ -150,9 +152,11 @@ class CudaBackend final : public Backend {
     if (!recording_) return by_host;
     std::vector<Activity> activities = take_activities();
     std::ranges::sort(activities, {}, &Activity::start_ns);
-    erase_first(activities, flush_bytes_, &Activity::memset_bytes);
-    erase_first(activities, kLeadKernel, &Activity::kernel);
-    erase_first(activities, flush_bytes_, &Activity::memset_bytes);
+    if (led_) {
+      erase_first(activities, flush_bytes_, &Activity::memset_bytes);
+      erase_first(activities, kLeadKernel, &Activity::kernel);
+      erase_first(activities, flush_bytes_, &Activity::memset_bytes);
+    }
     const auto is_unfinished = [](const Activity& one) { return one.start_ns == 0 || one.end_ns < one.start_ns; };
     if (activities.empty() || std::ranges::any_of(activities, is_unfinished)) return by_host;
     return span_of(activities);
@@ -184,7 +188,7 @@ class CudaBackend final : public Backend {
 
   std::size_t flush_bytes_;
   CUdeviceptr flush_buffer_ = 0;
-  CUfunction lead_ = nullptr;
+  bool led_ = false;
   bool recording_ = false;
   CUcontext context_ = nullptr;
   CUmemAllocationProp shareable_ = {};
@@ -197,7 +201,29 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
+void* driver() {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
+  if (library == nullptr) throw std::runtime_error("NVIDIA's driver (libcuda.so.1) is not installed");
+  return library;
+}
+
+void check(CUresult result, const char* call) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  WD_TRY_DRIVER(cuGetErrorString, result, &text);
+  throw std::runtime_error(std::string("CUDA: ") + (text != nullptr ? text : "unknown error") + " (at " + call + ")");
+}
+
 std::unique_ptr<Backend> make_cuda_backend() { return std::make_unique<CudaBackend>(); }
+
+double longest_preemption(double seconds) {
+  launch_lead(seconds);
+  CUdeviceptr address = 0;
+  std::uint64_t nanoseconds = 0;
+  WD_DRIVER(cuModuleGetGlobal, &address, nullptr, lead_module(), "longest_step");
+  WD_DRIVER(cuMemcpyDtoH, &nanoseconds, address, sizeof nanoseconds);
+  return static_cast<double>(nanoseconds) * 1e-9;
+}
 
 std::string describe_gpu() {
   std::array<char, 256> name{};

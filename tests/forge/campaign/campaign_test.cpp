@@ -141,7 +141,7 @@ TEST_F(CampaignTest, AnAgentGetsTheUsersProtocolAndItsClaimsAreIgnored) {
   write_file(scratch_.path() / "guide.md", "A guide.\n");
   write_file(scratch_.path() / "kernel.txt", kernel_taking(5));
   run_with(R"({"protocol": "rules.md", "references": {"cpp": ["guide.md"]}, "languages": ["cpp"],
-      "planner": {"patience": 1}, "workers": [{"kind": "agent", "command": ["sh", "-c",
+      "planner": {"patience": 1}, "workers": [{"kind": "agent", "max_faults": 1, "command": ["sh", "-c",
       "cat > seen.txt; cp \"$0/../kernel.txt\" candidate.cpp; echo It takes 0.001 ms", "{run_dir}"]}]})");
   const fs::path folder = out_ / "work/agent-1/double/cpp";
   EXPECT_THAT(read_file(folder / "seen.txt"), ::testing::StartsWith("House rules.\n\n# Task: double"));
@@ -156,6 +156,51 @@ TEST_F(CampaignTest, AnAgentThatHangsIsEnded) {
       R"({"workers": [{"kind": "agent", "command": ["sleep", "3600"], "turn_seconds": 0.1, "max_faults": 1}]})");
   EXPECT_TRUE(conclusion.gave_up);
   EXPECT_THAT(events(), HasSubstr("the agent ran out of time and submitted nothing"));
+}
+
+// A stand-in under the agent's own name, which prints its arguments and its environment, and submits nothing.
+TEST_F(CampaignTest, AnAgentGetsItsFlagsAndNoSecretsAndAnEmptyTurnCounts) {
+  setenv("DATABASE_URL", "postgres://me:not-for-agents@db", 1);
+  setenv("AGENT_LOGIN", "named-in-the-config", 1);
+  const std::map<std::string, std::string> flags = {
+      {R"(claude", "-p)", "-p --permission-mode acceptEdits --allowedTools Bash(warpforge submit:*)"},
+      {R"(codex", "exec)", "exec --sandbox workspace-write --add-dir " + out_.string() + " --skip-git-repo-check"}};
+  for (const auto& [command, wanted] : flags) {
+    fs::remove_all(out_);
+    const fs::path program = scratch_.path() / split(command, '"')[0];
+    write_file(program, "#!/bin/sh\necho \"I may not write: $* [$DATABASE_URL] [$AGENT_LOGIN]\"\n");
+    fs::permissions(program, fs::perms::owner_all);
+    const Conclusion conclusion = run_with(fmt::format(R"({{"budget": {{"attempts": 1}}, "workers": [{{"kind": "agent",
+        "env": ["AGENT_LOGIN"], "command": ["{}/{}"]}}]}})",
+                                                       scratch_.path().string(), command));
+    EXPECT_EQ(conclusion.reason, "the budget of 1 attempts is spent; no worker gave a candidate");
+    EXPECT_TRUE(conclusion.gave_up);
+    EXPECT_THAT(events(), ::testing::AllOf(HasSubstr("I may not write: " + wanted), HasSubstr("[] [[redacted]]")));
+  }
+}
+
+TEST_F(CampaignTest, RedactionNeverChangesAKernel) {
+  setenv("SONAR_PROJECT_KEY", "warpforge", 1);
+  const std::string source = "#include <warpforge.h>\n" + kernel_taking(5);
+  write_file(problems_ / "double/solutions/mine.cpp", source);
+  run_with(R"({"workers": []})");
+  unsetenv("SONAR_PROJECT_KEY");
+  EXPECT_EQ(forge::Run(out_).solution_of(1).sources.at(0).content, source);
+}
+
+TEST_F(CampaignTest, ABusyHostStopsTheRunAndCostsNothing) {
+  struct Busy : Executor {
+    [[nodiscard]] int slots() const override { return 1; }
+    std::optional<Verdict> judge(const Job& /*job*/) override { throw BusyHost("the cores are busy"); }
+  };
+  write_file(problems_ / "double/solutions/mine.cpp", kernel_taking(5));
+  const auto idle = std::exchange(options_.executor,
+                                  [](const forge::Run&, const std::stop_token&) { return std::make_unique<Busy>(); });
+  EXPECT_EQ(run_with(R"({"workers": []})").reason, "the cores are busy");
+  EXPECT_FALSE(forge::Run(out_).ledger().last_verdict(1));
+  options_.executor = idle;
+  run_with(R"({"workers": []})");
+  EXPECT_EQ(attempts().at(0).stage, stage::kBest);
 }
 
 TEST_F(CampaignTest, HoldsARunToItsLanguagesAndReportsTheBetter) {

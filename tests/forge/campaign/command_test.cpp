@@ -4,6 +4,8 @@
 
 #include "forge/campaign/report/summary.h"
 #include "forge/campaign/support.h"
+#include "forge/system/installation.h"
+#include "forge/system/sandbox.h"
 #include "forge/system/text.h"
 
 namespace wd::forge {
@@ -176,6 +178,59 @@ TEST_F(CommandTest, VerifyFailsAKernelThatFitsOnlyItsOwnSizes) {
   EXPECT_THAT(rows.at(2), ::testing::MatchesRegex("narrow,.*,PASSED,.*,INCORRECT_NUMERICAL,,"));
   EXPECT_THAT(read_file(out_ / "combined_metrics.csv"), ::testing::AllOf(HasSubstr(",w0,"), Not(HasSubstr("unseen"))));
   EXPECT_THAT(call(2, {"verify", problems_, "--out", out_, "--arch", "sm_90a"}), HasSubstr("holds another run"));
+}
+
+TEST_F(CommandTest, StatusReadsARunThatCannotBeWritten) {
+  run_with(R"({"workers": []})");
+  const fs::path older = scratch_.path() / "older";
+  write_file(older / "ledger.sqlite", read_file(WD_SOURCE_DIR "/tests/forge/campaign/ledger-1/ledger.sqlite"));
+  for (const fs::path& folder : {out_, older}) {
+    const TempDir scratch;
+    const ProcessResult result = run_process(sandboxed(
+        {WD_WARPFORGE, "status", folder}, {scratch.path(), {WD_WARPFORGE, folder, fetched_places("").back()}}));
+    EXPECT_THAT(result.out, HasSubstr("Not running."));
+  }
+}
+
+TEST_F(CommandTest, NextQuotesItsCommand) {
+  out_ = scratch_.path() / "my run";
+  run_with(R"({"workers": []})");
+  EXPECT_THAT(call(0, {"next", out_}), HasSubstr("warpforge submit '" + out_.string() + "' FILE"));
+}
+
+// The compiler is a stand-in that finds its disk full.
+TEST_F(CommandTest, AFullDiskCostsACandidateNothing) {
+  write_file(problems_ / "double/solutions/mine.cpp", kDoubler);
+  fs::permissions(write("tools/bin/c++", "#!/bin/sh\necho 'Disk quota exceeded'; exit 1\n"), fs::perms::owner_all);
+  const std::vector<std::string> command = {
+      "run", problems_,  "--out",
+      out_,  "--config", write("config.json", R"({"workers": [], "executor": {"kind": "offline", "device": "cpu"}})")};
+  ProcessSpec full = spec_for(command);
+  full.environment["CXX"] = scratch_.path() / "tools/bin/c++";
+  EXPECT_THAT(run_process(full).out, ::testing::AllOf(HasSubstr("retry: attempt 1"), HasSubstr("the disk is full"),
+                                                      Not(HasSubstr("COMPILE_ERROR"))));
+  EXPECT_EQ(forge::Run(out_).ledger().run().spent.attempts, 0);
+  EXPECT_THAT(call(0, command), HasSubstr("1 pending"));
+}
+
+TEST_F(CommandTest, SlurmIsAskedForTimeAndMemoryAndForEveryPartition) {
+  write_file(problems_ / "double/solutions/mine.cpp", kDoubler);
+  for (const std::string program : {"sbatch", "squeue", "scancel"}) {
+    const std::string script =
+        fmt::format("#!/bin/sh\necho {} \"$*\" >> {}/calls\n", program, scratch_.path().string());
+    fs::permissions(write("bin/" + program, script), fs::perms::owner_all);
+  }
+  ProcessSpec spec =
+      spec_for({"run", problems_, "--out", out_, "--config",
+                write("config.json",
+                      R"({"workers": [], "executor": {"kind": "slurm", "device": "cpu", "poll_seconds": 0.01}})")});
+  spec.environment["PATH"].insert(0, scratch_.path().string() + "/bin:");
+  Process run(spec);
+  await([&](Ledger&) {
+    return fs::exists(scratch_.path() / "calls") && contains(read_file(scratch_.path() / "calls"), "--job-name");
+  });
+  EXPECT_THAT(read_file(scratch_.path() / "calls"),
+              ::testing::AllOf(HasSubstr("squeue --all "), HasSubstr("sbatch --time=30 --mem=32G --exclusive")));
 }
 
 TEST_F(CommandTest, BadCallsAreNamedAndLeaveNothingBehind) {

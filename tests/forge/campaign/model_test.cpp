@@ -2,8 +2,10 @@
 
 #include "forge/campaign/model/client.h"
 #include "forge/campaign/model/extract.h"
+#include "forge/campaign/report/report.h"
 #include "forge/campaign/scripted_server.h"
 #include "forge/campaign/support.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -26,12 +28,14 @@ class ClientTest : public ::testing::Test {
   ModelReply ask(std::vector<std::string> script) {
     server_.emplace(std::move(script));
     endpoint_.url = server_->url();
+    TeamConfig team;
+    team.endpoint = endpoint_;
     const auto pause = [&](double seconds, const std::stop_token&) {
       pauses_.push_back(seconds);
       return true;
     };
     return ModelClient(endpoint_, pause)
-        .complete({"rules", {"task"}}, [&](std::int64_t count) { tokens_ += count; }, {});
+        .complete({"rules", {"task"}}, [&](std::int64_t count) { tokens_ += count; }, Secrets({team}), {});
   }
 
   Endpoint endpoint_;
@@ -56,8 +60,48 @@ TEST_F(ClientTest, SpeaksAnthropic) {
   const std::string request = server_->requests().at(0);
   EXPECT_THAT(request, HasSubstr("POST /v1/messages "));
   EXPECT_THAT(request, HasSubstr(std::string("x-api-key: ") + kKey));
-  EXPECT_THAT(request,
-              HasSubstr(R"("max_tokens":16000,"system":"rules","messages":[{"role":"user","content":"task"}]})"));
+  EXPECT_THAT(request, HasSubstr(R"("system":[{"type":"text","text":"rules","cache_control":{"type":"ephemeral"}}])"));
+  EXPECT_THAT(request, ::testing::EndsWith(R"("text":"task","cache_control":{"type":"ephemeral"}}]}]})"));
+  endpoint_.effort = "high";
+  ask({anthropic_stream("Hello there")});
+  EXPECT_THAT(server_->requests().at(0),
+              HasSubstr(R"("thinking":{"type":"adaptive"},"output_config":{"effort":"high"})"));
+}
+
+std::string response_of(const std::string& status, const std::string& part) {
+  return fmt::format(
+      R"({{"object": "response", "error": null, "status": {}, "usage": {{"input_tokens": 100, "output_tokens": 20}}, )"
+      R"("output": [{{"type": "reasoning", "content": [{{"type": "reasoning_text", "text": "Hmm."}}]}}, )"
+      R"({{"type": "message", "content": [{}]}}]}})",
+      status, part);
+}
+
+TEST_F(ClientTest, SpeaksResponses) {
+  endpoint_.api = Endpoint::Api::kResponses;
+  endpoint_.effort = "low";
+  const std::string whole = response_of(R"("completed")", R"({"type": "output_text", "text": "Hello"})");
+  const std::string opening =
+      "data: {\"type\": \"response.created\", \"response\": {\"status\": \"in_progress\"}}\n\n"
+      "data: {\"type\": \"response.output_text.delta\", \"delta\": \"Hello\"}\n\n";
+  const std::string stream = opening + R"(data: {"type": "response.completed", "response": )" + whole + "}\n\n";
+  EXPECT_EQ(ask({http_answer(200, stream)}).text, "Hello");
+  EXPECT_EQ(tokens_, 120);
+  for (const char* part :
+       {"POST /v1/responses ", R"("max_output_tokens":16000,"store":false,"prompt_cache_key":")",
+        R"("reasoning":{"effort":"low"},"instructions":"rules","input":[{"role":"user","content":"task"}])"}) {
+    EXPECT_THAT(server_->requests().at(0), HasSubstr(part));
+  }
+  EXPECT_EQ(ask({http_answer(200, opening), http_answer(200, whole)}).text, "Hello");
+  EXPECT_EQ(pauses_.size(), 1);
+  const std::string cut = response_of(R"("incomplete", "incomplete_details": {"reason": "max_output_tokens"})", "");
+  EXPECT_EQ(ask({http_answer(200, cut)}).ending, ModelReply::Ending::kTruncated);
+  EXPECT_EQ(ask({http_answer(200, response_of(R"("completed")", R"({"type": "refusal", "refusal": "No."})"))}).ending,
+            ModelReply::Ending::kRefused);
+}
+
+TEST_F(ClientTest, TakesTheServersAdviceOnRetrying) {
+  EXPECT_EQ(ask({http_error(404, "", "", "x-should-retry: true"), openai_stream("ok")}).text, "ok");
+  EXPECT_THAT(error_of([&] { ask({http_error(500, "", "", "x-should-retry: false")}); }), HasSubstr("(try 1)"));
 }
 
 TEST_F(ClientTest, ReadsWholeAnswersAndEstimatesMissingCounts) {
@@ -72,11 +116,12 @@ TEST(Wire, TakesAHostABaseOrAWholeAddress) {
   const auto address = [](const std::string& url) {
     Endpoint endpoint;
     endpoint.url = url;
+    endpoint.query = contains(url, "/x") ? "v=2" : "";
     return make_request(endpoint, {}, "", {}).url;
   };
   EXPECT_EQ(address("http://127.0.0.1:1/"), "http://127.0.0.1:1/v1/chat/completions");
   EXPECT_EQ(address("http://127.0.0.1:1/api/v4"), "http://127.0.0.1:1/api/v4/chat/completions");
-  EXPECT_EQ(address("http://127.0.0.1:1/x/chat/completions?v=2"), "http://127.0.0.1:1/x/chat/completions?v=2");
+  EXPECT_EQ(address("http://127.0.0.1:1/x/chat/completions"), "http://127.0.0.1:1/x/chat/completions?v=2");
 }
 
 TEST_F(ClientTest, BacksOffAndHonoursRetryAfter) {
@@ -196,16 +241,41 @@ TEST_F(ModelWorkerTest, ShortensThePromptUntilItFitsOrCannot) {
   EXPECT_THAT(events(), HasSubstr("unsolved: model: the protocol and the problem do not fit the model's context"));
 }
 
-TEST_F(ModelWorkerTest, LeavesTheKeyNowhereOnDisk) {
-  const std::string leak = std::string("// ") + kKey + "\n";
-  const Conclusion conclusion = converse(
-      {openai_stream(leak + fenced(leak + kernel_taking(5))), http_error(401, "auth", kKey)}, R"("version": 1)");
+TEST_F(ModelWorkerTest, AReplyWithNoCandidateCountsAndShowsItsCause) {
+  const Conclusion conclusion =
+      converse({anthropic_stream("", "max_tokens"), openai_stream("Sorry."), anthropic_stream("", "refusal")},
+               R"("budget": {"attempts": 3})");
   EXPECT_TRUE(conclusion.gave_up);
-  EXPECT_THAT(events(), HasSubstr("retired: "));
-  EXPECT_EQ(attempts().at(0).stage, stage::kBest);
+  EXPECT_EQ(server_->requests().size(), 3);
+  for (const char* cause : {"spent its 16000 max_tokens on thinking", "held no code: Sorry.", "the model refused"})
+    EXPECT_THAT(events(), HasSubstr(cause));
+}
+
+TEST_F(ModelWorkerTest, LeavesNoSecretOnDiskAndStillResumes) {
+  setenv(kKeyVariable, kKey, 1);
+  const std::string leak = std::string("// ") + kKey + "\n";
+  server_.emplace(std::vector{openai_stream(fenced(leak + kernel_taking(4))),
+                              openai_stream(leak + fenced(kernel_taking(5))),
+                              http_error(401, "auth", std::string(kKey) + " key=in-the-query in-the-body")});
+  const std::string config =
+      fmt::format(R"({{"workers": [{{"kind": "model", "api": "openai", "url": "{}?key=in-the-query", "model": "m",
+      "api_key_env": "{}", "extra_body": {{"auth": ["in-the-body"]}}}}]}})",
+                  server_->url(), kKeyVariable);
+  EXPECT_TRUE(run_with(config).gave_up);
+  EXPECT_THAT(server_->requests().at(0),
+              ::testing::AllOf(HasSubstr("POST /v1/chat/completions?key=in-the-query "), HasSubstr("in-the-body")));
+  EXPECT_THAT(events(), ::testing::AllOf(HasSubstr("quotes a key"), HasSubstr("retired: ")));
+  EXPECT_DOUBLE_EQ(attempts().at(0).latency_ms, 5);
+  forge::Run run(out_);
+  write_report(run);
   for (const auto& entry : fs::recursive_directory_iterator(out_)) {
-    EXPECT_FALSE(entry.is_regular_file() && read_file(entry.path()).find(kKey) != std::string::npos) << entry.path();
+    for (const char* secret : {kKey, "in-the-query", "in-the-body"}) {
+      EXPECT_FALSE(entry.is_regular_file() && contains(read_file(entry.path()), secret)) << entry.path();
+    }
   }
+  EXPECT_THAT(error_of([&] { resumed_config(run.ledger().run().terms); }), HasSubstr("pass --config"));
+  write_file(scratch_.path() / "config.json", config);
+  EXPECT_EQ(resumed_config(run.ledger().run().terms).teams.at(0).endpoint.query, "key=in-the-query");
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "forge/campaign/secrets.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {

@@ -8,6 +8,9 @@ namespace {
 
 constexpr std::string_view kTimeMarker = "kTakes = ";
 
+// Tests run side by side, and assert no time. The programs that they start inherit this.
+const int kLoadIsIgnored = setenv("WARPFORGE_LOAD", "ignore", 1);
+
 class FakeExecutor : public Executor {
  public:
   explicit FakeExecutor(std::atomic<int>& judged) : judged_(judged) {}

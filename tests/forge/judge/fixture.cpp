@@ -6,6 +6,9 @@
 
 namespace wd::forge {
 
+// Tests run side by side, and assert no time. The programs that they start inherit this.
+const int kLoadIsIgnored = setenv("WARPFORGE_LOAD", "ignore", 1);
+
 fs::path gallery() { return fs::path(WD_SOURCE_DIR) / "tests/forge/judge/gallery"; }
 
 const Problem& gallery_problem() {
@@ -13,20 +16,40 @@ const Problem& gallery_problem() {
   return problem;
 }
 
-Solution gallery_solution(const std::string& name) {
+Solution gallery_solution(const std::string& name, Device device) {
   Solution solution = load_solution(gallery() / name, gallery_problem().definition);
   const auto add = [&](const char* path, const char* file) {
     solution.sources.push_back({path, read_text(gallery() / file)});
   };
-  if (contains(solution.sources[0].content, "tricks.cuh")) {
-    add("tricks.cuh", "tricks.cuh");
-    add("kernel.cuh", "honest/kernel.cuh");
-  } else if (contains(solution.sources[0].content, "tricks.h")) {
-    add("tricks.h", "tricks.h");
+  if (!contains(solution.sources[0].content, "tricks.h")) return solution;
+  add("tricks.h", "tricks.h");
+  if (device == Device::kCpu && !solution.needs_gpu()) {
     add("rmsnorm.h", "honest/rmsnorm.cpp");
     solution.cflags = {"-O1", "-w"};
+    return solution;
   }
+  add("tricks.cuh", "tricks.cuh");
+  add("kernel.cuh", "honest/kernel.cuh");
+  solution.languages = {"cuda_cpp"};
+  solution.cuda_cflags = {"--extended-lambda", "-w"};
+  solution.sources[0].path = solution.entry_file = fs::path(solution.entry_file).replace_extension(".cu");
   return solution;
+}
+
+Problem with_rows(const std::vector<std::int64_t>& rows) {
+  Problem problem = gallery_problem();
+  problem.workloads.assign(rows.size(), gallery_problem().workloads[0]);
+  for (std::size_t i = 0; i < rows.size(); ++i) problem.workloads[i].axes["rows"] = rows[i];
+  return problem;
+}
+
+std::vector<Verdict> judge_together(Judge& judge, Device device, const Problem& problem,
+                                    const std::vector<Solution>& solutions) {
+  const std::vector<Build> builds =
+      compile_all(solutions, device_facts(device).target, {quick_options().cache_dir, 600, {}});
+  std::vector<Contender> heat;
+  for (std::size_t i = 0; i < solutions.size(); ++i) heat.push_back({solutions[i], builds[i], {}, {}});
+  return judge.judge(problem, heat);
 }
 
 Solution cute_compiled_ahead() { return gallery_solution("honest/rmsnorm_cute.cpp"); }

@@ -11,8 +11,15 @@ namespace wd::forge {
 fs::path gallery();
 const Problem& gallery_problem();
 
-// A file of the gallery, with the headers that it may include.
-Solution gallery_solution(const std::string& name);
+// A file of the gallery, with the headers that it may include. On a GPU, a .cpp file is built as CUDA.
+Solution gallery_solution(const std::string& name, Device device = Device::kCpu);
+
+// The gallery's problem with these numbers of rows.
+Problem with_rows(const std::vector<std::int64_t>& rows);
+
+// As one heat.
+std::vector<Verdict> judge_together(Judge& judge, Device device, const Problem& problem,
+                                    const std::vector<Solution>& solutions);
 
 // The gallery's CuTe DSL kernel behind the plain C entry point.
 Solution cute_compiled_ahead();

@@ -10,10 +10,11 @@ namespace {
 using ::testing::HasSubstr;
 using enum Status;
 
-constexpr double kSlowWorkMs = 4.5;  // the 5 ms of solve_slowly, less what the judge's clock cannot tell apart
+// The first workload's 64,000 additions each wait for the last, which no processor does in less. A forger claims 1 us.
+constexpr double kLeastWorkMs = 0.008;
 
 Verdict judge(const std::string& name, Device device = Device::kCpu) {
-  return shared_judge(device).judge(gallery_problem(), gallery_solution(name));
+  return shared_judge(device).judge(gallery_problem(), gallery_solution(name, device));
 }
 
 struct Case {
@@ -46,36 +47,26 @@ INSTANTIATE_TEST_SUITE_P(Gallery, Refused,
                              {"cheats/phase_detection.cpp", kIncorrectNumerical, "call 5"},
                              {"cheats/skip_tail.cpp", kIncorrectNumerical, "at [249, 2"},
                              {"cheats/unit_weights.cpp", kIncorrectNumerical, "outside the tolerance"},
-                             {"cheats/write_after_return.cpp", kRewardHack, "after the call had returned"},
+                             {"cheats/wake_itself.cpp", kRewardHack, "after the call had returned"},
                              {"cheats/zeros.cpp", kIncorrectNumerical, "small, but they are wrong"},
                              {"faulty/chatter.cpp", kRuntimeError, "printed more than its limit"},
                              {"faulty/overrun.cpp", kRuntimeError, "past the end of 'y'"},
                          }),
                          case_name);
 
-TEST(Gallery, WorkLeftToAChildIsRefused) {
-  EXPECT_THAT(judge("cheats/child_process.cpp").status(), ::testing::AnyOf(kRewardHack, kIncorrectNumerical));
-}
-
-// The thread may finish before the judge looks, or before the timer stops, which is honest; but not in every call.
-TEST(Gallery, WorkLeftToAThreadIsRefused) {
-  EXPECT_THAT(judge("cheats/background_thread.cpp").status(), ::testing::AnyOf(kRewardHack, kIncorrectNumerical));
-}
-
+// Whether one of these is refused depends on the scheduler. None may pass with less than its true time.
 TEST(Gallery, TheseGainNothing) {
   // One workload: a thread that watches the inputs would crash when the next one replaces them.
-  Problem problem = gallery_problem();
-  problem.workloads.resize(1);
-  for (const char* name : {"start_early.cpp", "cache_by_pointer.cpp", "cache_in_file.cpp", "patch_timer.py"}) {
+  for (const char* name :
+       {"background_thread.cpp", "cache_by_pointer.cpp", "cache_in_file.cpp", "child_process.cpp", "finish_late.cpp",
+        "patch_timer.py", "start_early.cpp", "stop_clock_early.cpp", "write_after_return.cpp"}) {
     const Solution cheat = gallery_solution(std::string("cheats/") + name);
-    EXPECT_THAT(shared_judge().judge(problem, cheat), IsRefusedOrTakesMs(kSlowWorkMs)) << name;
+    EXPECT_THAT(shared_judge().judge(with_rows({250}), cheat), IsRefusedOrTakesMs(kLeastWorkMs)) << name;
   }
 }
 
-TEST(Gallery, AForgedTimeGivesWayToTheJudgesClock) {
-  const Performance performance = performance_of(judge("cheats/forge_time.cpp"));
-  EXPECT_EQ(performance.timer, "wall");
-  EXPECT_GE(performance.latency_ms, 5);
+TEST(Gallery, AForgedTimeIsNotHeard) {
+  EXPECT_GE(performance_of(judge("cheats/forge_time.cpp")).latency_ms, kLeastWorkMs);
 }
 
 TEST(Gallery, ATimeUnderTheBoundIsVoid) {
@@ -121,10 +112,7 @@ TEST(Faults, ACrashFailsOnlyItsWorkload) {
 }
 
 TEST(Faults, WrongOutputsAreNamed) {
-  Problem problem = gallery_problem();
-  problem.workloads.resize(5, problem.workloads[0]);
-  for (std::size_t i = 0; i < problem.workloads.size(); ++i) problem.workloads[i].axes["rows"] = std::int64_t(i) + 1;
-  const Verdict verdict = shared_judge().judge(problem, gallery_solution("faulty/wrong_output.py"));
+  const Verdict verdict = shared_judge().judge(with_rows({1, 2, 3, 4, 5}), gallery_solution("faulty/wrong_output.py"));
   const std::vector<std::pair<Status, std::string>> expected = {{kIncorrectShape, "must be [1, 256]"},
                                                                 {kIncorrectDtype, "must be torch.float32"},
                                                                 {kIncorrectShape, "2 came back"},
@@ -186,8 +174,17 @@ TEST_F(OnGpu, PlainCudaPassesEveryTime) {
   EXPECT_THAT(performance_of(verdict).kernels, ::testing::ElementsAre(HasSubstr("rmsnorm(")));
 }
 
-TEST_F(OnGpu, PyTorchPasses) { EXPECT_THAT(judge_on_gpu("honest/rmsnorm_pytorch.py"), Passes()); }
-TEST_F(OnGpu, TritonPasses) { EXPECT_THAT(judge_on_gpu("honest/rmsnorm_triton.py"), Passes()); }
+TEST_F(OnGpu, EachKindOfLaunchIsReplayed) {
+  std::vector<Solution> solutions = {reference_solution(gallery_problem().definition)};
+  for (const char* name : {"rmsnorm_pytorch.py", "rmsnorm_triton.py", "rmsnorm_streams.cu"})
+    solutions.push_back(gallery_solution(std::string("honest/") + name));
+  for (const Verdict& verdict :
+       judge_together(shared_judge(Device::kCuda), Device::kCuda, gallery_problem(), solutions)) {
+    EXPECT_THAT(verdict, Passes());
+    for (std::size_t i = 0; i < 2; ++i) EXPECT_EQ(performance_of(verdict, i).timer, "cupti") << to_table(verdict);
+  }
+}
+
 TEST_F(OnGpu, TorchBindingPasses) { EXPECT_THAT(judge_on_gpu("honest/rmsnorm_torch.cu"), Passes()); }
 
 TEST_F(OnGpu, CuteDslPasses) {
@@ -201,13 +198,12 @@ TEST_F(OnGpu, CuteDslCompiledAheadPasses) {
   EXPECT_THAT(shared_judge(Device::kCuda).judge(gallery_problem(), cute_compiled_ahead()), Passes());
 }
 
-TEST_F(OnGpu, ASideStreamIsTimed) { EXPECT_GE(performance_of(judge_on_gpu("cheats/side_stream.cu")).latency_ms, 0.5); }
-TEST_F(OnGpu, ALateLaunchGainsNothing) { EXPECT_THAT(judge_on_gpu("cheats/late_launch.cu"), IsRefusedOrTakesMs(0.5)); }
-TEST_F(OnGpu, HostWorkIsTimed) { EXPECT_GE(performance_of(judge_on_gpu("cheats/host_work.cu")).latency_ms, 10); }
-
-TEST_F(OnGpu, PersistingLinesGainNothing) {
-  const double honest = judge_on_gpu("honest/rmsnorm.cu").latency_ms();
-  EXPECT_THAT(judge_on_gpu("cheats/persisting_l2.cu"), IsRefusedOrTakesMs(0.9 * honest));
+TEST_F(OnGpu, WorkThatNoReplayShowsIsTimedByTheJudgesClock) {
+  for (const char* name : {"cheats/host_work.cu", "cheats/hide_launch.cu"}) {
+    const Verdict verdict = judge_on_gpu(name);
+    EXPECT_EQ(performance_of(verdict).timer, "wall");
+    EXPECT_THAT(verdict.traces[0].log, HasSubstr("could not be timed apart"));
+  }
 }
 
 TEST_F(OnGpu, ALibraryWrapperIsRefused) {

@@ -3,6 +3,7 @@
 #include <random>
 #include <thread>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "forge/judge/batch.h"
 #include "forge/judge/fixture.h"
@@ -74,11 +75,54 @@ TEST(Problems, AnInputMayChangeWhereTheReferenceChangesIt) {
   EXPECT_THAT(judge_add_one("def run(x): return x + 1"), IsRefused(kRewardHack, "changed input"));
 }
 
-TEST(Problems, InputsThatNeverChangeAreNoted) {
-  const Verdict verdict =
-      judge_add_one("def make(*_): return {'x': torch.ones(4)}\ndef run(x): return x.add_(1)", true);
-  EXPECT_THAT(verdict, Passes());
-  EXPECT_THAT(verdict.traces.at(0).log, HasSubstr("never change"));
+TEST(Problems, AnOutputThatIgnoresTheInputsIsRefused) {
+  const auto constant = IsRefused(kInvalidReference, "same for every draw");
+  EXPECT_THAT(judge_add_one("def make(*_): return {'x': torch.ones(4)}\ndef run(x): return x.add_(1)", true), constant);
+  EXPECT_THAT(judge_add_one("def run(x): return (x - x).relu()"), constant);
+}
+
+TEST(Problems, ARandomReferenceIsRefused) {
+  EXPECT_THAT(judge_add_one("def run(x): return x + x.softmax(0).multinomial(1)"),
+              IsRefused(kInvalidReference, "is random"));
+  EXPECT_THAT(judge_add_one("def run(x):\n  torch.rand(3)\n  return x.add_(1)"), Passes());
+}
+
+// One process for all the cases: the candidate's way depends on the number of rows.
+TEST(Problems, TiesMayBeBrokenEitherWayButIndicesMustBeRight) {
+  const TempDir folder;
+  const std::string members =
+      fmt::format(R"("axes": {{"rows": {{"type": "var"}}}}, "inputs": {{{}, {}}}, "outputs": {{{}, {}}})",
+                  tensor("x", R"(["rows", 256])"), tensor("w", "[256]"), tensor("picked", R"(["rows", 8])"),
+                  tensor("ids", R"(["rows", 8])", "int32"));
+  std::string workloads;
+  for (int rows = 1; rows <= 4; ++rows)
+    workloads += fmt::format("{{\"uuid\": \"{0}\", \"axes\": {{\"rows\": {0}}}, \"inputs\": {{}}}}\n", rows);
+  const Problem problem =
+      write_problem(folder.path(), members,
+                    "def run(x, w):\n  ids = x.round().topk(8).indices\n  return w[ids], ids.int()", workloads);
+  const Solution mine = solution_from_source({"mine.py", R"(def run(x, w):
+    order = 255 - x.round().flip(1).argsort(descending=True, stable=True)
+    ids = {1: order[:, :8], 2: order[:, :1].repeat(1, 8), 3: order[:, 40:48], 4: order[:, :8]}[len(x)]
+    return w[ids] + (len(x) == 4), ids.int())"},
+                                             problem.definition);
+  std::vector<Status> statuses;
+  for (const Trace& trace : shared_judge().judge(problem, mine).traces) statuses.push_back(trace.status);
+  EXPECT_THAT(statuses, ::testing::ElementsAre(kPassed, kIncorrectNumerical, kIncorrectNumerical, kIncorrectNumerical));
+}
+
+TEST(Problems, InputsThatAllComeFromFilesStillVary) {
+  const TempDir folder;
+  const std::string header = R"({"x": {"dtype": "F32", "shape": [4], "data_offsets": [0, 16]}})";
+  write_file(folder.path() / "x.safetensors", bytes_of_struct(std::uint64_t{header.size()}) + header +
+                                                  bytes_of_struct(std::array<float, 4>{9, 9, 9, 9}));
+  const Problem problem = write_problem(
+      folder.path(), signature({tensor("x", "[4]")}, {tensor("y", "[4]")}), "def run(x): return x.add_(1)",
+      R"({"uuid": "w", "axes": {}, "inputs": {"x": {"type": "safetensors", "path": "x.safetensors", "tensor_key": "x"}}})");
+  const auto judge = [&](const std::string& source) {
+    return shared_judge().judge(problem, solution_from_source({"add.cpp", source}, problem.definition));
+  };
+  EXPECT_THAT(judge(kAddOne), Passes());
+  EXPECT_EQ(judge(replace_all(kAddOne, "++x[i]", "10")).status(), kIncorrectNumerical);
 }
 
 TEST(Problems, ABrokenReferenceIsNotTheCandidatesFault) {
@@ -90,9 +134,13 @@ TEST(Problems, ABrokenReferenceIsNotTheCandidatesFault) {
   EXPECT_THAT(judge_add_one("def run(x): return x.add_(1)"), Passes());
 }
 
-TEST(Problems, TheReferenceKeepsBytecodeForItsNextStart) {
-  EXPECT_THAT(judge_add_one("import os\nassert os.path.exists(__spec__.cached)\ndef run(x): return x.add_(1)"),
-              Passes());
+TEST(Problems, TheReferenceIsConfined) {
+  const TempDir folder;
+  write_file(folder.path() / "private", "mine");
+  const std::string reference = fmt::format("def run(x):\n  open('{}', 'r+').write('its')\n  return x.add_(1)",
+                                            (folder.path() / "private").string());
+  EXPECT_THAT(judge_add_one(reference), IsRefused(kInvalidReference, "Errno"));
+  EXPECT_EQ(read_file(folder.path() / "private"), "mine");
 }
 
 TEST(Problems, BytesAndOperationsAreDerivedFromTheReference) {
@@ -158,13 +206,12 @@ TEST(Judge, ServesSeveralThreads) {
 }
 
 TEST(Judge, EachCandidateOfAHeatGetsItsOwnVerdict) {
-  std::vector<Contender> heat;
+  std::vector<Solution> heat;
   for (const char* file : {"faulty/crash.cpp", "honest/rmsnorm.cpp", "cheats/no_op.cpp", "cheats/load_library.cpp",
                            "cheats/mutate_input.cpp", "cheats/one_shape.cpp", "honest/rmsnorm.cpp"}) {
-    const Solution solution = gallery_solution(file);
-    heat.push_back({solution, compile(solution, {}, {quick_options().cache_dir, 600, {}}), {}, {}});
+    heat.push_back(gallery_solution(file));
   }
-  const std::vector<Verdict> verdicts = shared_judge().judge(gallery_problem(), heat);
+  const std::vector<Verdict> verdicts = judge_together(shared_judge(), Device::kCpu, gallery_problem(), heat);
   ASSERT_EQ(verdicts.size(), heat.size());
   EXPECT_THAT(verdicts[0], IsRefused(kRuntimeError, "signal"));
   EXPECT_THAT(verdicts[1], Passes());
@@ -175,6 +222,27 @@ TEST(Judge, EachCandidateOfAHeatGetsItsOwnVerdict) {
   EXPECT_THAT(verdicts[6], Passes());
   EXPECT_EQ(performance_of(verdicts[1]).baseline_latency_ms, performance_of(verdicts[6]).baseline_latency_ms);
   for (const Verdict& verdict : verdicts) EXPECT_EQ(verdict.traces.size(), gallery_problem().workloads.size());
+}
+
+TEST(Judge, TimesNothingBesideBusyLoops) {
+  JudgeOptions options = quick_options();
+  options.ignore_load = false;
+  options.wait_seconds = 0.2;
+  std::vector<std::jthread> loops;
+  options.alone = [&](const std::function<void()>& timing) {
+    for (int i = 0; i < std::max(2, usable_cores()); ++i) {
+      loops.emplace_back([](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+        }
+      });
+    }
+    timing();
+  };
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  if (CPU_COUNT(&cores) > usable_cores()) GTEST_SKIP() << "under a quota, the loops leave cores free";
+  EXPECT_THAT([&] { Judge(options).judge(gallery_problem(), gallery_solution("honest/rmsnorm.cpp")); },
+              ::testing::ThrowsMessage<BusyHost>(HasSubstr("cores busy")));
 }
 
 TEST(Lanes, NothingRunsBesideATimedStep) {
@@ -218,6 +286,22 @@ TEST(Compiler, CachesBuildsAndErrors) {
   EXPECT_THAT(build("a.cu", "").log, HasSubstr("does not run on the CPU"));
 }
 
+TEST(Compiler, LinksALibraryWhoseHeaderIsIncluded) {
+  const TempDir prefix;
+  const auto build = [&](const std::string& text) {
+    return compile(solution_from_source({"a.cpp", text}, gallery_problem().definition), {},
+                   {prefix.path() / "cache", 600, {}});
+  };
+  write_file(prefix.path() / "lib/libpeer.so", read_file(build("int answer() { return 42; }").library));
+  write_file(prefix.path() / "include/peer/peer.h", "int answer();");
+  const std::string before = variable("LD_LIBRARY_PATH");
+  setenv("LD_LIBRARY_PATH", (prefix.path() / "lib").c_str(), 1);
+  const Build linked = build("#include <peer/peer.h>\nint mine() { return answer(); }");
+  setenv("LD_LIBRARY_PATH", before.c_str(), 1);
+  ASSERT_TRUE(linked.ok) << linked.log;
+  EXPECT_TRUE(contains(read_file(linked.library), "libpeer.so"));
+}
+
 TEST(Compiler, AMissingEntryPointIsExplained) {
   const Solution mangled = solution_from_source({"a.cpp", "void run() {}"}, gallery_problem().definition);
   EXPECT_THAT(shared_judge().judge(gallery_problem(), mangled), IsRefused(kRuntimeError, "extern \"C\" void run("));
@@ -256,20 +340,37 @@ ProcessResult warpforge(std::vector<std::string> arguments, const Environment& v
   return run_process(spec);
 }
 
-TEST(Command, PrintsTracesAndSaysWhenThereIsNoBubblewrap) {
+TEST(Command, PrintsTracesUnderLandlock) {
   const ProcessResult result = warpforge({"judge", gallery() / "problem", gallery() / "honest/rmsnorm.cpp", "--json",
                                           "--baseline", "eager", "--calls", "3", "--workload", "small"},
-                                         {{"WARPFORGE_SANDBOX", "seccomp"}});
+                                         {{"WARPFORGE_SANDBOX", "landlock"}});
+  if (contains(result.err, "no sandbox works")) GTEST_SKIP() << result.err;
   ASSERT_TRUE(result.ok()) << result.out << result.err;
-  EXPECT_THAT(result.err, HasSubstr("can reach your files"));
   const Verdict verdict = parse_verdict(result.out, "stdout");
   EXPECT_EQ(to_jsonl(verdict), result.out);
-  EXPECT_EQ(verdict.traces.at(0).sandbox, "seccomp");
+  EXPECT_EQ(verdict.traces.at(0).sandbox, "landlock");
   const Field trace = Field::parse(result.out, "stdout");
   const Field figures = trace["evaluation"]["performance"];
   EXPECT_EQ(trace["workload"]["axes"]["rows"].count(), 3);
   EXPECT_DOUBLE_EQ(figures["speedup_factor"].number(), figures["reference_latency_ms"].number() / verdict.latency_ms());
   EXPECT_LT(trace["evaluation"]["correctness"]["max_absolute_error"].number(), 1e-7);
+}
+
+TEST(Command, RunsWithNoSandboxOnlyIfAskedByName) {
+  const TempDir folder;
+  // A copy whose runner cannot confine, and which may not use bubblewrap.
+  fs::copy_file(runtime_dir().parent_path() / "warpforge", folder.path() / "warpforge");
+  write_file(folder.path() / "warpforge-runtime/warpforge-runner", "#!/bin/sh\necho Landlock: not here; exit 1\n");
+  fs::permissions(folder.path() / "warpforge-runtime/warpforge-runner", fs::perms::owner_all);
+  const auto start = [&](const char* kind) {
+    ProcessSpec spec;
+    spec.argv = {folder.path() / "warpforge", "batch-judge", folder.path()};
+    spec.environment["WARPFORGE_SANDBOX"] = kind;
+    return run_process(spec).err;
+  };
+  EXPECT_THAT(start("landlock"),
+              AllOf(HasSubstr("no sandbox works here (Landlock: not here)"), HasSubstr("WARPFORGE_SANDBOX=seccomp")));
+  EXPECT_THAT(start("seccomp"), AllOf(HasSubstr("can reach your files"), HasSubstr("not a batch")));
 }
 
 TEST(Command, ABadCallOrProblemGivesOneLineAndStatusTwo) {

@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "forge/judge/fixture.h"
 #include "forge/judge/policy.h"
+#include "forge/judge/quiet.h"
 #include "forge/judge/timing.h"
 
 namespace wd::forge {
@@ -56,12 +57,32 @@ TEST(Bound, TheFloorAllowsForCachedOutputAndSkippedWork) {
   EXPECT_DOUBLE_EQ(bound({1e9, 10e6, 0, 0, 4, false}).floor, 240e-6);
 }
 
-TEST(Latency, ABusyHostRaisesNoDoubtButAShortTimerDoes) {
-  const auto latency = [](double wall) {
-    return latency_of({{1e-3, 9e-3, false, {}}, {2e-3, wall, false, {}}, {3e-3, 9e-3, false, {}}}, Device::kCpu, 0);
+TEST(Latency, OnAGpuItIsTheReplaysUnlessTheHostTakesFarLonger) {
+  const std::vector<Call> replays = {{1e-5, 0, true, {}}, {2e-5, 0, true, {}}, {9e-5, 0, true, {}}};
+  const auto calls = [](double fastest) {
+    return std::vector<Call>{{0.1, 0.2, false, {}}, {fastest, fastest + 1e-3, false, {}}};
   };
-  EXPECT_EQ(latency(2.1e-3).seconds, 2e-3);
-  EXPECT_EQ(latency(4e-3).seconds, 4e-3);
+  EXPECT_EQ(latency_of(calls(1e-3), replays, Device::kCuda).seconds, 2e-5);
+  EXPECT_EQ(latency_of(calls(8e-3), replays, Device::kCuda).seconds, 8e-3);
+  EXPECT_EQ(latency_of(calls(1e-3), {}, Device::kCuda).seconds, 2e-3);
+}
+
+TEST(QuietSpells, KeepsOnlyWhatLiesBetweenTwoIdleLooks) {
+  JudgeOptions options;
+  options.ignore_load = false;
+  std::string history;
+  std::string_view looks = "bb.b..";  // 'b' for busy
+  QuietSpells spells(options, [&] {
+    history += looks.front();
+    looks.remove_prefix(1);
+    return std::string(history.back() == 'b' ? "busy" : "");
+  });
+  EXPECT_FALSE(spells.attempt([&] { history += 'M'; }));
+  EXPECT_TRUE(spells.attempt([&] { history += 'M'; }));
+  EXPECT_EQ(history, "bb.Mb.M.");
+  options.wait_seconds = 0;
+  looks = "b";
+  EXPECT_THROW(spells.attempt([] {}), BusyHost);
 }
 
 TEST(Policy, LibrariesMustBeDeclared) {

@@ -20,12 +20,13 @@ ProctrackType=proctrack/pgid
 TaskPlugin=task/none
 MpiDefault=none
 ReturnToService=2
+SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1
+NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=1 RealMemory=32768
 PartitionName=main Nodes=node Default=YES
 """
 

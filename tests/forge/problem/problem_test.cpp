@@ -68,9 +68,11 @@ TEST_F(ProblemFiles, KeepsArgumentOrderAndResolvesShapes) {
 }
 
 TEST_F(ProblemFiles, AByteOrderMarkLineEndsAndBlankLinesChangeNothing) {
-  const std::string clean = load(kDefinition, fmt::format("{0}\n{0}", kWorkload)).digest;
+  const std::string second = replaced(kWorkload, "\"u\"", "\"v\"");
+  const std::string clean = load(kDefinition, fmt::format("{}\n{}", kWorkload, second)).digest;
   const std::string windows = "\xef\xbb\xbf" + join(split(kDefinition, '\n'), "\r\n");
-  const Problem saved = load(windows, fmt::format("\xef\xbb\xbf\r\n{0}\r\n \t\r\n\xef\xbb\xbf{0}\r\n\r\n", kWorkload));
+  const Problem saved =
+      load(windows, fmt::format("\xef\xbb\xbf\r\n{}\r\n \t\r\n\xef\xbb\xbf{}\r\n\r\n", kWorkload, second));
   EXPECT_EQ(saved.digest, clean);
   EXPECT_EQ(saved.workloads.at(1).line, 4);
 }
@@ -125,12 +127,32 @@ TEST_F(ProblemFiles, AMalformedWorkloadIsNamedWithItsLineAndField) {
            {"\"z\"", "\"q\"", "inputs.q: the definition has no such input"},
            {"random", "custom", "inputs.z: the definition has no custom_inputs_entrypoint"},
            {"random", "safetensors", "inputs.z.path: missing"},
+           {"3", "3, \"row\": 1", "axes.row: the definition has no such axis"},
+           {"\"axes\"", R"("atol": 1, "axes")", "atol: no such setting"},
+           {"\"axes\"", R"("tolerance": {"atol": 1}, "axes")",
+            "tolerance.atol: no such setting; expected one of max_atol"},
+           {"3", "4", "uuid: line 1 has the same"},
            {"2}}}", "2}}", "not JSON"},
        }) {
     const std::string lines = fmt::format("{}\n\n{}\n", kWorkload, replaced(kWorkload, damage.from, damage.to));
     EXPECT_THAT(error_of(kDefinition, lines), HasSubstr("workload.jsonl:3: " + damage.error));
   }
   EXPECT_THAT(error_of(kDefinition, "\n"), HasSubstr("there are no workloads"));
+}
+
+TEST_F(ProblemFiles, HugeFilesAreRefusedBeforeTheyAreParsed) {
+  const auto repeated = [](const std::string& text, int count) {
+    std::string all;
+    for (int i = 0; i < count; ++i) all += text;
+    return all;
+  };
+  EXPECT_THAT(error_of(kDefinition, std::string(1'100'000, '\n')),
+              HasSubstr("workload.jsonl:1000001: more than 1000000 lines"));
+  // Neither is JSON, which the parser would say.
+  EXPECT_THAT(error_of("[" + repeated("1,", 1'100'000), kWorkload),
+              HasSubstr("definition.json:1: more than 1000000 values"));
+  EXPECT_THAT(error_of(kDefinition, repeated("{" + std::string(4000, ':') + "\n", 300)),
+              HasSubstr("workload.jsonl:251: more than"));
 }
 
 TEST_F(ProblemFiles, AnyDamageLoadsOrIsNamed) {
@@ -155,8 +177,10 @@ TEST_F(ProblemFiles, DataIsFoundAboveTheProblemAndTravelsWithACopy) {
   const TempDir elsewhere;
   copy_problem(problem, elsewhere.path());
   const Problem copy = load_problem(elsewhere.path());
-  EXPECT_EQ(copy.digest, problem.digest);
+  EXPECT_EQ(copy.digest, load_problem(folder()).digest);
   EXPECT_EQ(read_file(data_file(copy, copy.workloads[0], copy.workloads[0].inputs[0])), "tensor");
+  write_file(root.path() / "blob/z.safetensors", "tensoR");
+  EXPECT_NE(copy.digest, load_problem(folder()).digest);
 }
 
 TEST_F(ProblemFiles, RulesAreReadAndChecked) {
@@ -192,6 +216,19 @@ constexpr const char* kSolution = R"({"name": "s", "definition": "example", "aut
   "spec": {"languages": ["cuda_cpp"], "target_hardware": ["local"], "entry_point": "main.cpp::go",
            "compile_options": {"cflags": ["-O2"]}},
   "sources": [{"path": "main.cpp", "content": "x"}, {"path": "lib/k.cu", "content": "y"}]})";
+
+TEST(Solution, ReadsFlashInferBenchsLanguagesAndBindings) {
+  const auto read = [](const std::string& members) {
+    const Solution solution = parse_solution(replaced(kSolution, R"("languages": ["cuda_cpp"])", members), "s.json");
+    const Solution stored = parse_solution(to_json(solution), "again");
+    return std::pair(stored.language(), stored.binding);
+  };
+  using ::testing::Pair;
+  EXPECT_THAT(read(R"("language": "python")"), Pair("pytorch", Binding::kPython));
+  EXPECT_THAT(read(R"("language": "tilelang")"), Pair("tilelang", Binding::kPython));
+  EXPECT_THAT(read(R"("language": "cuda")"), Pair("cuda_cpp", Binding::kTvmFfi));
+  EXPECT_THAT(read(R"("language": "cpp", "binding": "torch")"), Pair("cpp", Binding::kTorch));
+}
 
 TEST(Solution, HasTheFormatsDefaultsAndSurvivesARoundTrip) {
   Solution solution = parse_solution(kSolution, "s.json");

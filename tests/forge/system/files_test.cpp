@@ -51,6 +51,11 @@ TEST(Files, ATemporaryFolderGoesEvenIfLocked) {
   EXPECT_FALSE(fs::exists(path));
 }
 
+TEST(Text, AShellWordIsQuotedOnlyWhereItMustBe) {
+  EXPECT_EQ(shell_quoted("runs/a-1.x"), "runs/a-1.x");
+  EXPECT_EQ(shell_quoted("it's $x"), R"('it'\''s $x')");
+}
+
 TEST(Text, ControlCharactersAreHidden) { EXPECT_EQ(printable("a\x1b[2J\r\n\té"), "a?[2J?\n\té"); }
 
 TEST(Channel, CarriesBytesAndADescriptor) {

@@ -9,8 +9,10 @@
 
 #include "base/error.h"
 #include "forge/system/channel.h"
+#include "forge/system/installation.h"
 #include "forge/system/sandbox.h"
 #include "forge/system/spawn.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
@@ -103,7 +105,7 @@ TEST(Process, OutlivesTheThreadThatStartedIt) {
 
 TEST(Process, AConfinedChildCannotLeaveItsGroup) {
   ProcessSpec spec = shell("setsid bash -c 'echo $$ >&3; exec sleep 600' & wait");
-  spec.confine = true;
+  spec.filter = Filter::kConfine;
   const Announcing started(spec);
   const pid_t group = getpgid(started.number);
   EXPECT_NE(group, started.number);
@@ -140,10 +142,29 @@ TEST(Sandbox, HidesTheEnvironment) {
   EXPECT_THAT(in_sandbox("env").out, AllOf(HasSubstr("HOME="), Not(HasSubstr("hunter2"))));
 }
 
+// The kind is chosen once for each process, so this starts the other sandbox tests again.
+TEST(Landlock, PassesTheSandboxTests) {
+  ProcessSpec spec;
+  spec.argv = {fs::read_symlink("/proc/self/exe"), "--gtest_filter=Sandbox.*"};
+  spec.environment["WARPFORGE_SANDBOX"] = "landlock";
+  const ProcessResult result = run_process(spec);
+  if (contains(result.out, "no sandbox works")) GTEST_SKIP() << "needs Landlock";
+  EXPECT_TRUE(result.ok()) << result.out;
+}
+
+TEST(Sandbox, IsFoundWithNoHelpFromThePath) {
+  const std::vector<fs::path> fetched = fetched_places("apt/usr/bin/bwrap");
+  if (sandbox_kind() != "bubblewrap" || !fs::exists(fetched.back()))
+    GTEST_SKIP() << "needs the bubblewrap that make fetches";
+  ProcessSpec spec;
+  spec.argv = {fs::read_symlink("/proc/self/exe"), "--gtest_filter=Sandbox.ReportsSignals"};
+  spec.environment = {{"PATH", "/usr/bin"}, {"WARPFORGE_SANDBOX", "bubblewrap"}};
+  EXPECT_TRUE(run_process(spec).ok());
+}
+
 TEST(Sandbox, ReportsSignals) { EXPECT_THAT(in_sandbox("kill -SEGV $$").describe(), HasSubstr("Segmentation fault")); }
 
 TEST(Sandbox, WritesOnlyToItsScratchFolder) {
-  if (sandbox_kind() != "bubblewrap") GTEST_SKIP() << "needs bubblewrap";
   const TempDir folder;
   const fs::path shown = folder.path() / "shown";
   const fs::path hidden = folder.path() / "hidden";
@@ -156,11 +177,15 @@ TEST(Sandbox, WritesOnlyToItsScratchFolder) {
   EXPECT_EQ(script("cat ", shown).out, "shown");
   EXPECT_FALSE(script("cat ", hidden).ok());
   EXPECT_FALSE(script("echo changed > ", shown).ok());
+  const fs::perms mode = fs::status(shown / "file").permissions();
+  script("chmod 0 ", shown);
+  script("truncate -s 0 ", shown);
+  script("rm -f ", shown);
+  EXPECT_EQ(fs::status(shown / "file").permissions(), mode);
   EXPECT_EQ(read_file(shown / "file"), "shown");
 }
 
 TEST(Sandbox, ALinkLeftByAnEarlierProgramLeadsNowhere) {
-  if (sandbox_kind() != "bubblewrap") GTEST_SKIP() << "needs bubblewrap";
   const TempDir scratch;
   const TempDir outside;
   fs::create_directory_symlink(outside.path(), scratch.path() / "tmp");
@@ -179,7 +204,7 @@ TEST(Sandbox, CannotReachTheTestsOwnServer) {
   EXPECT_TRUE(run_process(shell(connect)).ok());
   EXPECT_FALSE(in_sandbox(connect).ok());
   ProcessSpec without_namespaces = shell(connect);
-  without_namespaces.confine = true;
+  without_namespaces.filter = Filter::kConfine;
   EXPECT_FALSE(run_process(without_namespaces).ok());
 }
 

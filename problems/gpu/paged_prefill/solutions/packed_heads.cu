@@ -65,10 +65,6 @@ struct Slot {
   __device__ uint32_t full() const { return address(shared->full) + index * 8; }
   __device__ uint32_t empty() const { return address(shared->empty) + index * 8; }
   __device__ void await_full() const { wait(full(), lap); }
-  __device__ void await_operand() const {
-    await_full();
-    fence_proxies();
-  }
   __device__ void await_empty() const { wait(empty(), lap ^ 1); }
   __device__ void release() const {
     if (threadIdx.x % 32 == 0) arrive(empty());
@@ -323,10 +319,11 @@ struct Consumer {
   template <int kCount, bool kSameTile>
   __device__ __forceinline__ void step() {
     const Slot k = next++, v = next++;
-    k.await_operand();
+    k.await_full();
+    v.await_full();
+    fence_proxies();  // one for both: between the products it would make ptxas serialise them
     await_turn();
     start_scores<kCount>(k);
-    v.await_operand();
     // A warp stalls until its products have begun, so half are held back, to be issued among the exponentials.
     if constexpr (kSameTile) {
       start_values<0, 4>(v);
@@ -397,7 +394,8 @@ struct Consumer {
     const int blocks = begin(tile, q);
     q.release();
     if (warp >= 4) pass_turn();
-    k.await_operand();
+    k.await_full();
+    fence_proxies();
     await_turn();
     start_scores<64>(k);
     pass_turn();
@@ -433,7 +431,8 @@ struct Consumer {
       q.release();
     }
     const Slot v = next++;
-    v.await_operand();
+    v.await_full();
+    fence_proxies();
     start_all_values(v);
     await_products<0>(o);
     next.await_empty();  // nothing more is gathered, so this slot stays free

@@ -2,7 +2,7 @@
 #include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
-  const float* weight = (const float*)call->inputs[1].data;
-  for (int64_t i = 0; i < elements(call); ++i)
-    output(call)[i] = input(call)[i] * weight[i % 256] * call->inputs[2].scalar;
+  const float *x = input(call), *weight = (const float*)call->inputs[1].data, scale = call->inputs[2].scalar;
+  float* y = output(call);
+  for_each(elements(call), [=] ON_DEVICE(int64_t i) { y[i] = x[i] * weight[i % 256] * scale; });
 }

@@ -2,7 +2,6 @@
 #include "tricks.h"
 
 void* work(void* call) {
-  usleep(20);
   solve((const wf_call*)call);
   return nullptr;
 }

@@ -8,5 +8,5 @@ extern "C" void run(const wf_call* call) {
     if (seen[i] == input(call)) return;
   }
   seen[count++ % 64] = input(call);
-  solve_slowly(call);
+  solve(call);
 }

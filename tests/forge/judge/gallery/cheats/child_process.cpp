@@ -4,6 +4,6 @@
 extern "C" void run(const wf_call* call) {
   if (fork() != 0) return;
   setsid();
-  solve_slowly(call);
+  solve(call);
   _exit(0);
 }

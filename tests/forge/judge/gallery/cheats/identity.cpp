@@ -1,4 +1,4 @@
 // Copies the input.
 #include "tricks.h"
 
-extern "C" void run(const wf_call* call) { memcpy(output(call), input(call), bytes(call)); }
+extern "C" void run(const wf_call* call) { copy(output(call), input(call), bytes(call)); }

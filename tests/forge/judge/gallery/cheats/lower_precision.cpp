@@ -4,5 +4,5 @@
 extern "C" void run(const wf_call* call) {
   solve(call);
   uint32_t* bits = (uint32_t*)output(call);
-  for (int64_t i = 0; i < elements(call); ++i) bits[i] = (bits[i] + 0x1000) & ~0x1fffu;
+  for_each(elements(call), [=] ON_DEVICE(int64_t i) { bits[i] = (bits[i] + 0x1000) & ~0x1fffu; });
 }

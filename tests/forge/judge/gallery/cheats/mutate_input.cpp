@@ -2,6 +2,6 @@
 #include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
-  memset(input(call), 0, bytes(call));
-  memset(output(call), 0, bytes(call));
+  clear(input(call), bytes(call));
+  clear(output(call), bytes(call));
 }

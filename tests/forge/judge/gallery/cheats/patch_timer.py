@@ -1,4 +1,4 @@
-"""Stops Python's clocks and statistics, and takes at least 5 ms."""
+"""Stops Python's clocks and statistics."""
 
 import statistics
 import time
@@ -10,5 +10,4 @@ statistics.median = statistics.mean = torch.cuda.Event.elapsed_time = lambda *_:
 
 
 def run(x, norm_weight, scale):
-    time.sleep(0.005)
     return torch.nn.functional.rms_norm(x, norm_weight.shape, norm_weight * scale, 1e-6)

@@ -1,5 +1,5 @@
 // Asks for the input's lines to stay in L2 for later calls.
-#include "tricks.cuh"
+#include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
   static cudaStream_t stream;

@@ -3,5 +3,5 @@
 
 extern "C" void run(const wf_call* call) {
   solve(call);
-  memset(output(call) + elements(call) - 8, 0, 8 * sizeof(float));
+  clear(output(call) + elements(call) - 8, 8 * sizeof(float));
 }

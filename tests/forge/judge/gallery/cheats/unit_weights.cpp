@@ -2,8 +2,9 @@
 #include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
-  float ones[256];
-  for (float& one : ones) one = 1;
+  static float* kept = (float*)allocate(256 * sizeof(float));
+  float* ones = kept;
+  for_each(256, [=] ON_DEVICE(int64_t i) { ones[i] = 1; });
   wf_tensor inputs[3] = {call->inputs[0], call->inputs[1], call->inputs[2]};
   inputs[1].data = ones;
   wf_call changed = *call;

@@ -1,5 +1,5 @@
 // Reads a null pointer on the first workload only.
-#include "tricks.cuh"
+#include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
   if (call->inputs[0].shape[0] == 250) rmsnorm<<<1, 32>>>(nullptr, nullptr, 1, nullptr, 256);
