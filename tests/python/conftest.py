@@ -5,6 +5,7 @@ import transformers
 from warpdecode import abi
 
 transformers.logging.disable_progress_bar()
+torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, which takes most of a test's time
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
