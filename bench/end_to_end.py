@@ -65,6 +65,7 @@ def stock_figures(model: Any, prompt: dict[str, torch.Tensor], options: argparse
         model.generate(**prompt, max_new_tokens=STOCK_TOKENS, do_sample=False, **settings)
 
     clock, length = Clock(), prompt["input_ids"].shape[1] + options.tokens - 1
+    generate()  # cuDNN plans attention anew for each length that it has not seen
     generate(streamer=clock)
     static = {"cache_implementation": "static", "max_cache_len": length, "disable_compile": True}
     _, peak = measure(lambda: generate(**static), options.device)

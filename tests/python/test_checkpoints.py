@@ -6,6 +6,7 @@ import torch
 import transformers
 from layers import assert_close
 from safetensors.torch import load_file, save_file
+from stepping import ALL_EXPERTS
 from tiny_models import assert_same_logits, generated_logits, tiny_model
 
 import warpdecode as wd
@@ -76,7 +77,9 @@ def pack_gpt_oss(name, tensor, format):
 
 def write_checkpoints(root, family, format):
     """A packed checkpoint, and a BF16 one with the same values."""
-    model = tiny_model(family, **SIZES, **({"shared_expert_intermediate_size": 128} if family == "qwen2" else {}))
+    model = tiny_model(
+        family, **SIZES, **ALL_EXPERTS, **({"shared_expert_intermediate_size": 128} if family == "qwen2" else {})
+    )
     model.generation_config.repetition_penalty = 1.25
     packed, plain = root / "packed", root / "plain"
     for folder in (packed, plain):
@@ -94,7 +97,9 @@ def write_checkpoints(root, family, format):
 
 
 def expert_bytes(model):
-    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if ".experts." in name)
+    return sum(
+        tensor.nbytes for name, tensor in (*model.named_parameters(), *model.named_buffers()) if ".experts." in name
+    )
 
 
 @pytest.mark.parametrize(

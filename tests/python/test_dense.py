@@ -21,16 +21,19 @@ ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "granite"])
-def test_packing_takes_attention_and_an_untied_head_and_loses_nothing(device, family):
+def test_packing_takes_attention_and_an_untied_head_and_loses_nothing(device, family, tmp_path):
     ours, stock = twins(family, device, "bf16-packed")
     names = ATTENTION if family == "granite" else {*ATTENTION, "lm_head"}
     assert dense_formats(ours) == dict.fromkeys(names, "bf16-packed")
     for length in (5, 200):
         assert_same_output(*(scripted(model, prompts(device, length), 3) for model in (ours, stock)))
+    ours.save_pretrained(tmp_path)
+    assert set(dense_formats(ours)) == names
     saved, expected = ours.state_dict(), stock.state_dict()
     assert all(torch.equal(saved[name], expected[name]) for name in expected if "_proj.w" in name or "head" in name)
     assert not any("packed" in name or "_form" in name for name in saved)
-    assert set(dense_formats(ours)) == names
+    saved["model.layers.0.self_attn.o_proj.weight"].zero_()
+    assert not ours.model.layers[0].self_attn.o_proj.weight.any()
 
 
 def test_a_lossy_format_reaches_them_only_when_asked(device):
@@ -40,8 +43,9 @@ def test_a_lossy_format_reaches_them_only_when_asked(device):
     assert report.dense_formats == ("mxfp8",) and report.step.kind == "whole" and "mxfp8" in str(report)
     assert set(dense_formats(ours)) == {*ATTENTION, "gate_proj", "up_proj", "down_proj", "lm_head"}
     wd.accelerate(stock, "fp8")
+    output = scripted(ours, prompts(device))
     stock.load_state_dict(ours.state_dict())
-    assert_same_output(scripted(ours, prompts(device)), scripted(stock, prompts(device), disable_compile=True))
+    assert_same_output(output, scripted(stock, prompts(device), disable_compile=True))
 
 
 def test_bf16_keeps_them_from_being_packed(device):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from layers import row_errors
 from stepping import (
+    ALL_EXPERTS,
     WHOLE_STEPS,
     Script,
     assert_same_cache,
@@ -43,10 +44,11 @@ def took(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("family", WHOLE_STEPS)
+@pytest.mark.parametrize("routes", [True, False])
 @torch.no_grad()
-def test_forced_steps_are_no_further_from_fp32_than_stock_is(device, family, took):
+def test_forced_steps_are_no_further_from_fp32_than_stock_is(device, family, routes, took):
     steps, inputs = 300 if device == "cuda" else 24, prompts(device)
-    stock, ours = stock_model(family, device), stock_model(family, device)
+    stock, ours = (stock_model(family, device, **({} if routes else ALL_EXPERTS)) for _ in range(2))
     assert wd.accelerate(ours).step.kind == "whole"
     outputs = [scripted(model, inputs, steps) for model in (ours, stock)]
     took(WHOLE)
@@ -54,10 +56,11 @@ def test_forced_steps_are_no_further_from_fp32_than_stock_is(device, family, too
     stock.float().set_experts_implementation("eager")
     exact = stock(outputs[0].sequences[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, -steps:]
     mine, theirs = (row_errors(torch.stack(output.logits, 1), exact) for output in outputs)
-    print(f"\n{family}, ours and stock's: median {mine.median():.4f} {theirs.median():.4f}", end=", ")
+    print(f"\n{family}, {routes=}, ours and stock's: median {mine.median():.4f} {theirs.median():.4f}", end=", ")
     print(f"mean {mine.mean():.4f} {theirs.mean():.4f}, most {mine.max():.3f} {theirs.max():.3f}")
-    # The median, since a near-tie in a router sends either run to another expert now and then.
     assert mine.median() <= theirs.median()
+    # A near-tie in a router sends either run to another expert now and then, and those few steps decide the mean.
+    assert routes or mine.mean() <= theirs.mean()
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "deepseek-v3", "qwen3-next"])

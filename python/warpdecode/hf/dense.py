@@ -70,8 +70,8 @@ class PackedLinear(nn.Linear):
         return y.view(*x.shape[:-1], self.out_features)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.widened()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self.unpack()  # a state dict's tensors are the weights themselves, and may be written too
+        nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         if f"{prefix}weight" in state_dict:
@@ -148,6 +148,15 @@ def keep_as_stored(model: Any, checkpoint: Checkpoint, widened: Collection[str])
             install(module, *found)
             kept.append(name)
     return kept
+
+
+def tensors_to_save(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state dict, for reading only, which leaves these layers packed."""
+    held = [(module, module.packed, module.stored) for module in model.modules() if isinstance(module, PackedLinear)]
+    tensors: dict[str, Tensor] = model.state_dict()
+    for module, projection, stored in held:
+        install(module, projection, stored)
+    return tensors
 
 
 def formats(model: nn.Module) -> tuple[str, ...]:

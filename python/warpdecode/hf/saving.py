@@ -12,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import abi
 from ..options import PACKED_BF16
-from . import layouts
+from . import dense, layouts
 from .experts import NAME
 from .packed import PackedExperts
 from .sites import Site, sites_of
@@ -46,7 +46,7 @@ def _stored(model: Any) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
             raise abi.UnsupportedError(f"{name} cannot be saved: it is packed, and inside another module")
     held = [(site, experts) for site, experts in sites if isinstance(experts, PackedExperts)]
     prefixes = tuple(f"{site.name}." for site, _ in held)
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(prefixes)}
+    tensors = {name: tensor for name, tensor in dense.tensors_to_save(model).items() if not name.startswith(prefixes)}
     by_number = any(
         ".w2." in pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns
     )

@@ -11,7 +11,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import stock
 from ..mixins import host_class
 
-_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward", "repeat_kv", "create_causal_mask")
+_FUNCTIONS = (
+    "apply_rotary_pos_emb",
+    "_apply_rotary_emb",
+    "rotate_half",
+    "eager_attention_forward",
+    "repeat_kv",
+    "create_causal_mask",
+    "create_sliding_window_causal_mask",
+)
 _GENERATION_METHODS = (
     "prepare_inputs_for_generation",
     "_prepare_position_ids_for_generation",
