@@ -1,5 +1,6 @@
 """Quantising and dequantising, on the tensors' own device."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -44,10 +45,16 @@ def empty_dense(weights: torch.Tensor | None, options: ExpertsOptions) -> torch.
     return weights.new_empty((*weights.shape[:2], columns), dtype=torch.bfloat16)
 
 
+@functools.lru_cache(_structs.CACHED_LAYERS)
+def _source(
+    views: _structs.Views, options: ExpertsOptions, shape: tuple[int, int, int], is_down: bool, on: torch.device
+) -> tuple[abi.Matrices, abi.Projection]:
+    matrices = _structs.matrices_of(options, *shape, is_down)
+    return matrices, _structs.projection_struct(views, "projection", matrices, options, on)
+
+
 def dequantize(planes: Sequence[torch.Tensor | None], options: ExpertsOptions, is_down: bool) -> torch.Tensor:
     dense = empty_dense(planes[0], options)
-    experts, rows, columns = dense.shape
-    matrices = _structs.matrices_of(options, experts, rows, columns, is_down)
-    source = _structs.projection_struct(views_of(planes), "projection", matrices, options, dense.device)
-    call(abi.lib.wd_dequantize, dense.device, matrices, source, 0, experts, abi.Dense(data=dense.data_ptr()))
+    source = _source(views_of(planes), options, dense.shape, is_down, dense.device)
+    call(abi.lib.wd_dequantize, dense.device, *source, 0, dense.shape[0], abi.Dense(data=dense.data_ptr()))
     return dense

@@ -21,7 +21,7 @@ EXPERT_MAP = DOWN.stop
 Views = Sequence[View | None]
 _Plane = TypeVar("_Plane")
 
-_CACHED_LAYERS = 1024
+CACHED_LAYERS = 1024
 _BYTES = (torch.uint8, torch.int8)
 
 
@@ -159,7 +159,7 @@ def _experts_shape(views: Views, name: str, options: ExpertsOptions, on: torch.d
     return up.shape[0], down.shape[1], up.shape[1]
 
 
-@functools.lru_cache(_CACHED_LAYERS)
+@functools.lru_cache(CACHED_LAYERS)
 def experts_struct(views: Views, encoded_options: str, on: torch.device, name: str = "experts") -> abi.Experts:
     options = decode_experts(encoded_options)
     count, hidden, intermediate = _experts_shape(views, name, options, on)
@@ -190,7 +190,7 @@ def experts_struct(views: Views, encoded_options: str, on: torch.device, name: s
     return struct
 
 
-@functools.lru_cache(_CACHED_LAYERS)
+@functools.lru_cache(CACHED_LAYERS)
 def router_struct(views: Views, encoded_rule: str, on: torch.device, input_width: int) -> abi.Router:
     """`views` are the weights, the logit bias and the selection bias. With no weights, the input is logits."""
     rule = decode_rule(encoded_rule)

@@ -59,6 +59,8 @@ def require_form(
         raise abi.InvalidArgumentError(f"{name} is on {given.device}; it must be on {device}, like the input")
     if given.dtype not in dtypes:
         raise abi.InvalidArgumentError(f"{name} is {given.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if given.shape == shape:
+        return
     if len(given.shape) != len(shape) or any(
         size != wanted for size, wanted in zip(given.shape, shape, strict=True) if not isinstance(wanted, str)
     ):

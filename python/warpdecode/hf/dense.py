@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _pack, ops
+from .. import _convert, _pack, ops
 from .._operands import MaybeTensor, device_obstacle
 from ..checkpoint import Checkpoint
 from ..modules import Projection, quantize
-from ..options import PACKED_BF16, ExpertsOptions, encode
+from ..options import PACKED_BF16, ExpertsOptions, decode_experts, encode
 from ..step import linear
 
 # The library reads the matrix again for every 64 tokens. Beyond this it is faster to widen it for torch's GEMM.
@@ -22,7 +22,10 @@ SHARED_NAMES = ("shared_expert", "shared_experts", "shared_mlp")
 
 
 def _widened(projection: Projection, encoded_options: str) -> Tensor:
-    return ops.dequantize(projection.tensors(), encoded_options, False)[0]
+    if torch.compiler.is_compiling():
+        return ops.dequantize(projection.tensors(), encoded_options, False)[0]
+    # A prefill is bound by Python, and torch's dispatcher would double this call's share.
+    return _convert.dequantize(projection.tensors(), decode_experts(encoded_options), False)[0]
 
 
 class PackedLinear(nn.Linear):
@@ -63,8 +66,8 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(self, PackedLinear):  # a wrapper kept this method from before `unpack`
             return nn.Linear.forward(self, x)
-        is_plain = x.dtype == torch.bfloat16 and self.runs_on(x.device) and not torch.is_autocast_enabled(x.device.type)
-        if not is_plain or x.numel() > _MOST_TOKENS * self.in_features or ops.needs_gradients(x, self.bias):
+        fits = x.numel() <= _MOST_TOKENS * self.in_features and x.dtype == torch.bfloat16 and self.runs_on(x.device)
+        if not fits or torch.is_autocast_enabled(x.device.type) or ops.needs_gradients(x, self.bias):
             return nn.functional.linear(x, self.widened(), self.bias)
         y, _ = linear.operator(x.reshape(-1, x.shape[-1]), self.planes(), self._encoded[1])
         return y.view(*x.shape[:-1], self.out_features)

@@ -23,7 +23,6 @@ from .vectors import vectors
 # The operator takes its matrices as one list, with this many entries for each.
 PLANES = len(_structs.PLANES) + len(_structs.EXCEPTION_PLANES)
 _MATRICES = ("first", "second", "third")
-_CACHED_LAYERS = 1024
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def _rows(matrices: Sequence[Any]) -> list[int]:
     return [weights.shape[1] for weights in matrices[::PLANES]]
 
 
-@functools.lru_cache(_CACHED_LAYERS)
+@functools.lru_cache(_structs.CACHED_LAYERS)
 def _linear_struct(views: _structs.Views, options: LinearOptions, width: int, on: torch.device) -> abi.Linear:
     stored = ExpertsOptions(options.format, options.group_size)
     struct = abi.Linear(format=abi.format_id(options.format), group_size=options.group_size)
