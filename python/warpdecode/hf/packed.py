@@ -62,9 +62,8 @@ class PackedExperts(mixins.Mixin, Experts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:  # type: ignore[override]
         if not isinstance(self, PackedExperts):  # a wrapper kept this method from before `unpack`
-            return self.__class__.forward(
-                self, *(hidden_states, top_k_index, top_k_weights)[: 1 if top_k_index is None else 3]
-            )
+            routing = () if top_k_index is None else (top_k_index, top_k_weights)
+            return self.__class__.forward(self, hidden_states, *routing)
         if top_k_index is None:  # Llama 4's block hands every expert its own weighted copy of the tokens
             count = self.up.weights.shape[0]
             top_k_index = torch.arange(count, device=hidden_states.device)
