@@ -300,6 +300,29 @@ def test_a_compiled_block_sees_changes_too():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("change", ["a function that the router calls", "its base class", "its last rows"])
+def test_changes_that_touch_no_module_are_seen(change, monkeypatch):
+    torch.compiler.reset()
+    models = tiny_model("phi"), tiny_model("phi")
+    wd.accelerate(models[0])
+    ours, stock = (model.model.layers[0].mlp for model in models)
+    compiled, x = torch.compile(ours, fullgraph=True, backend="eager"), torch.randn(1, 12, 64).bfloat16()
+    before = compiled(x)
+    if change == "its last rows":
+        for block in (ours, stock):
+            block.router.weight = nn.Parameter(block.router.weight[:3].clone())
+    elif change == "its base class":
+        monkeypatch.setattr(nn.Linear, "forward", lambda self, x: nn.functional.linear(-x, self.weight))
+    else:
+        modeling = sys.modules[type(stock).__module__]
+        monkeypatch.setattr(
+            modeling, "sparsemixer", lambda logits, mix=modeling.sparsemixer, **rest: mix(-logits, **rest)
+        )
+    for block in (ours, compiled):
+        assert row_errors(block(x), stock(x)).median() < 0.02 < row_errors(before, stock(x)).median()
+
+
+@torch.no_grad()
 def test_blocks_are_whole_again_once_nothing_watches(library_calls):
     model, tokens = tiny_model("qwen3"), torch.tensor([[3, 4]])
     wd.accelerate(model)

@@ -93,10 +93,13 @@ def _arguments(block: nn.Module, plan: Plan) -> tuple[Any, ...] | str:
     if isinstance(routed, str):
         return routed
 
-    device = next(tensor for tensor in routed.tensors if tensor is not None).device
+    stacked = next(tensor for tensor in routed.tensors if tensor is not None)
+    device = stacked.device
     weights, *biases = [None if path is None else stock.find(block, path) for path in plan.router]
     if not _is_readable(weights, device, (plan.router_dtype,)):
         return "the router is not one plain matrix on the experts' device"
+    if weights.shape[0] != stacked.shape[0]:  # type: ignore[union-attr]
+        return "the router does not have one row for each expert"
     if not all(bias is None or _is_readable(bias, device) for bias in biases):
         return "the router's bias is not a plain tensor on the experts' device"
     router = [weights, *[None if bias is None else bias.float().flatten() for bias in biases]]

@@ -4,6 +4,7 @@ All but `snapshot` run on every call, and are traced by torch.compile, which the
 """
 
 import functools
+import sys
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -95,6 +96,7 @@ class Part(NamedTuple):
     label: str
     kind: type
     methods: tuple[str, ...]
+    helpers: tuple[tuple[str, tuple[str, ...]], ...]  # other functions that those call: a Python module, and a path
     settings: tuple[tuple[str, Any], ...]
 
 
@@ -105,6 +107,17 @@ def _methods_of(kind: type) -> tuple[str, ...]:
     own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
     names = {name for base in own for name, value in vars(base).items() if isinstance(value, FunctionType)}
     return tuple(sorted(names - {"__init__", "extra_repr", "reset_parameters"} | {"forward"}))
+
+
+def _helpers_of(kind: type, methods: tuple[str, ...]) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    inherited = [base for base in kind.__mro__[1:] if "forward" in vars(base) and base is not nn.Module]
+    helpers: list[tuple[str, tuple[str, ...]]] = [(base.__module__, (base.__name__, "forward")) for base in inherited]
+    for function in (getattr(kind, name) for name in methods):
+        if isinstance(function, FunctionType):
+            scope = function.__globals__
+            names = [name for name in function.__code__.co_names if isinstance(scope.get(name), FunctionType)]
+            helpers += [(scope["__name__"], (name,)) for name in names]
+    return tuple(helpers)
 
 
 def snapshot(root: nn.Module, skip: tuple[str, ...] = ()) -> Snapshot:
@@ -123,7 +136,9 @@ def snapshot(root: nn.Module, skip: tuple[str, ...] = ()) -> Snapshot:
         codes = [getattr(getattr(kind, method), "__code__", None) for method in methods]
         if any(code is not None and "training" in code.co_names for code in codes):
             settings["training"] = False
-        parts.append(Part(path, name or "the block", kind, methods, tuple(settings.items())))
+        parts.append(
+            Part(path, name or "the block", kind, methods, _helpers_of(kind, methods), tuple(settings.items()))
+        )
     return tuple(parts)
 
 
@@ -146,6 +161,9 @@ def difference(root: nn.Module, expected: Snapshot) -> str | None:
         method = "forward" if part.path and has_own_forward(module) else changed_method(module, part.methods)
         if method is not None:
             return f"{part.label} has a {method} that is not transformers' own"
+        for module_name, path in part.helpers:
+            if not is_stock(find(sys.modules.get(module_name), path)):
+                return f"{part.label} calls a {path[-1]} that is not transformers' own"
         for name, value in part.settings:
             found = getattr(module, name, _ABSENT)
             if isinstance(found, Tensor) or found != value:
