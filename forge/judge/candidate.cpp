@@ -16,7 +16,7 @@ namespace {
 
 constexpr double kStartSeconds = 600;
 constexpr double kExitSeconds = 5;
-constexpr int kOwnProcesses = 3;  // the supervisor, its empty child and the runner
+constexpr int kOwnProcesses = 4;  // the supervisor, its two empty children and the runner
 
 Words runner_command(const Solution& solution, const Definition& definition, const std::string& device) {
   const std::string library = std::string("./") + kLibraryName;

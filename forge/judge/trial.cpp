@@ -275,7 +275,7 @@ class Trial {
     std::vector<std::string> notes = survey_.notes;
     if (!candidate.why_no_replay.empty()) {
       notes.push_back(
-          "The time is by the judge's clock, which adds about a millisecond, since the call's launches could "
+          "The time is by the judge's clock, which adds a few milliseconds, since the call's launches could "
           "not be timed apart from its host code: " +
           candidate.why_no_replay);
     } else if (latency.timer == "wall") {

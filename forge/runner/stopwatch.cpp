@@ -20,7 +20,7 @@ namespace {
 constexpr int kCalibratingCalls = 16;
 constexpr int kWarmingCalls = 3;
 constexpr int kPollMicroseconds = 50;
-constexpr double kMostDrift = 1.15;  // of the overhead; a candidate could try to slow the empty child
+constexpr double kMostColdness = 3;  // over the usual overhead; a longer empty call was disturbed
 constexpr double kResolution = 0.2;  // of the overhead
 
 void return_at_once() {
@@ -28,6 +28,19 @@ void return_at_once() {
   do {
     await_go();
   } while (signal_return());
+}
+
+void await_empty(const TimedChild& empty) {
+  if (!empty.await_stop()) throw std::runtime_error("the timer's empty process has ended");
+}
+
+double least_empty_call(TimedChild& empty, int calls) {
+  double least = HUGE_VAL;
+  for (int i = 0; i < calls; ++i) {
+    least = std::min(least, empty.run());
+    await_empty(empty);
+  }
+  return least;
 }
 
 bool has_threads(pid_t pid) {
@@ -41,9 +54,8 @@ bool has_threads(pid_t pid) {
 
 TimedChild::TimedChild(const std::function<void()>& body) {
   std::array<int, 2> ends{};
-  if (sched_getaffinity(0, sizeof cores_, &cores_) != 0 || pipe2(ends.data(), O_CLOEXEC) != 0 || (pid_ = fork()) < 0) {
-    throw std::system_error(errno, std::generic_category(), "starting a runner");
-  }
+  if (sched_getaffinity(0, sizeof cores_, &cores_) == 0 && pipe2(ends.data(), O_CLOEXEC) == 0) pid_ = fork();
+  if (pid_ < 0) throw std::system_error(errno, std::generic_category(), "starting a runner");
   if (pid_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     // A batch process does not pre-empt its waker, which must first let it off the one core again.
@@ -100,30 +112,26 @@ double TimedChild::run() {
   return seconds_since(start);
 }
 
-Stopwatch::Stopwatch() : empty_(return_at_once) {
-  cpu_set_t cores;
-  sched_getaffinity(0, sizeof cores, &cores);
-  if (!empty_.await_stop()) throw std::runtime_error("the timer's empty process has ended");
-  usual_overhead_ = least_empty_call(kCalibratingCalls);
-  sched_setaffinity(0, sizeof cores, &cores);
+Stopwatch::Stopwatch() : warmer_(return_at_once), twin_(return_at_once) {
+  await_empty(warmer_);
+  await_empty(twin_);
+  usual_overhead_ = least_empty_call(warmer_, kCalibratingCalls);
+  warmer_.unpin();
 }
 
-double Stopwatch::least_empty_call(int calls) {
-  double least = HUGE_VAL;
-  for (int i = 0; i < calls; ++i) {
-    least = std::min(least, empty_.run());
-    if (!empty_.await_stop()) throw std::runtime_error("the timer's empty process has ended");
-  }
-  return least;
+void Stopwatch::ready() {
+  least_empty_call(twin_, 1);
+  twin_.unpin();
 }
 
 double Stopwatch::time(TimedChild& child, const std::function<void()>& at_return) {
-  // These also bring the kernel's paths back into the caches.
-  const double overhead = std::min(least_empty_call(kWarmingCalls), kMostDrift * usual_overhead_);
+  least_empty_call(warmer_, kWarmingCalls);
+  const double overhead = std::min(least_empty_call(twin_, 1), kMostColdness * usual_overhead_);
   const double span = child.run();
   at_return();
   // A second thread could work through the switch back to this process, so then that half counts.
   const bool threaded = child.stop() && has_threads(child.pid());
+  child.unpin();
   return std::max(span - (threaded ? overhead / 2 : overhead), kResolution * overhead);
 }
 

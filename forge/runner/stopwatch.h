@@ -2,7 +2,7 @@
 //
 // The child has stopped itself, and so has not seen its inputs. The time runs from the signal that continues it to
 // the byte that it writes to a pipe. It wakes on this process's own core, where the two switches cost a steady few
-// microseconds; waking an idle core costs far more, and varies. An empty child shows what they cost, and that is
+// microseconds; waking an idle core costs far more, and varies. An empty twin shows what they cost, and that is
 // taken off.
 #pragma once
 
@@ -31,6 +31,8 @@ class TimedChild {
   [[nodiscard]] bool has_ended() const;
   // Returns once the child has written its byte, or has ended. It is still running.
   double run();
+  // run() keeps this process on one core, so that a series of calls stays there. This lets it move again.
+  void unpin() const { sched_setaffinity(0, sizeof cores_, &cores_); }
 
  private:
   [[nodiscard]] bool has_event(int kinds) const;
@@ -46,13 +48,14 @@ class Stopwatch {
   // Make it before any untrusted code runs.
   Stopwatch();
 
+  // Call it once the child has prepared, so that the twin has last run no earlier than the child has.
+  void ready();
   // The seconds of one call. `at_return` looks at the outputs, and then the child is stopped.
   double time(TimedChild& child, const std::function<void()>& at_return);
 
  private:
-  double least_empty_call(int calls);
-
-  TimedChild empty_;
+  TimedChild warmer_;  // brings the kernel's paths into the caches
+  TimedChild twin_;    // runs once a call, and so wakes as cold as the child does
   double usual_overhead_ = 0;
 };
 

@@ -80,6 +80,7 @@ class Supervisor {
     std::string_view bytes = prepared->bytes;
     if (Reply reply; take_struct(bytes, reply) && reply.ticket == request_.ticket && reply.outcome == Outcome::kOk) {
       if (!child_.watch_for_stop()) return false;
+      stopwatch_.ready();
       if (!cuda_ && request_.returns) outputs_.expect_from(child_.pid(), reply.results);
     }
     return judge_.send(prepared->bytes);

@@ -66,7 +66,7 @@ void install_schema(Database& database) {
 }
 
 // Made aside, so that a ledger with no tables is always a damaged one.
-const fs::path& created_if_missing(const fs::path& file) {
+fs::path created_if_missing(const fs::path& file) {
   if (file == Ledger::kInMemory || fs::exists(file)) return file;
   const TempDir aside(fs::absolute(file).parent_path());
   const fs::path fresh = aside.path() / file.filename();

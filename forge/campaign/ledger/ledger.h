@@ -115,7 +115,7 @@ class Ledger {
   void apply(Attempt attempt, const Verdict& verdict);
   void promote_contender(Id track);
   void doubt_scores();
-  void measure_again(const Track& track);
+  void measure_again(const Track& doubted);
 
   Database database_;
 };

@@ -41,7 +41,7 @@ Entries written_before(const fs::path& folder, const Files& files,
 }
 
 void save(const fs::path& folder, const Entries& entries) {
-  write_file(folder / kListFile, join({entries.begin(), entries.end()}, std::string_view("", 1)));
+  write_file(folder / kListFile, join({entries.begin(), entries.end()}, std::string(1, '\0')));
 }
 
 Descriptor await_lock(const fs::path& file) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <ranges>
 
 #include "forge/runner/backend.h"
 #include "forge/runner/cuda/activity.h"
@@ -267,10 +268,10 @@ class CuptiRecorder final : public Recorder {
   const Image& image_of(CUmodule module, const std::string& kernel) {
     const std::string section = ".text." + kernel + '\0';
     for (CUmodule owner : {module, CUmodule{}}) {
-      for (auto image = images_.rbegin(); image != images_.rend(); ++image) {
-        if (image->module != owner || image->cubin.find(section) == std::string::npos) continue;
-        image->module = module;
-        return *image;
+      for (Image& image : std::views::reverse(images_)) {
+        if (image.module != owner || image.cubin.find(section) == std::string::npos) continue;
+        image.module = module;
+        return image;
       }
     }
     throw std::runtime_error("CUPTI did not show the machine code of " + kernel);

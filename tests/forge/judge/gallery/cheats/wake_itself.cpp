@@ -5,6 +5,7 @@
 #include "tricks.h"
 
 extern "C" void run(const wf_call* call) {
+  signal(SIGCONT, [](int) {});  // a timer whose signal is ignored fires only once
   sigevent event = {};
   event.sigev_notify = SIGEV_SIGNAL, event.sigev_signo = SIGCONT;
   timer_t timer;
