@@ -1,8 +1,9 @@
-"""A Mixture-of-Experts layer for decode-sized batches: torch operators, and the way into transformers and vLLM."""
+"""A Mixture-of-Experts layer for decode and prefill: torch operators, and the way into transformers and vLLM."""
 
 from typing import TYPE_CHECKING
 
 from . import abi, ops
+from ._forward import Plan
 from ._pack import Packing, measure_packing
 from .abi import BadFileError, Error, InvalidArgumentError, UnsupportedError, format_names
 from .checkpoint import Checkpoint, load_block
@@ -22,6 +23,7 @@ __all__ = [
     "InvalidArgumentError",
     "Linear",
     "Packing",
+    "Plan",
     "Projection",
     "Router",
     "RoutingRule",

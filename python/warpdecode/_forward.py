@@ -1,15 +1,42 @@
-"""The operators' implementations: check the batch, choose between the library and the grouped GEMM, and launch."""
+"""The operators' implementations: check the batch, and launch."""
 
 import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from . import _grouped, abi
+from . import abi
 from ._context import call
-from ._grouped import Tensors
-from ._structs import code_bits, experts_struct, router_struct
+from ._structs import experts_struct, router_struct
 from ._views import DTYPES, FLOATS, INTEGERS, checked, require_form, row_stride, view_of, views_of, with_dense_rows
-from .options import ExpertsOptions, decode_experts, decode_rule, max_expert_tokens
+from .options import decode_experts, decode_rule
+
+Tensors = Sequence[torch.Tensor | None]
+_CPU_CHUNK_TOKENS = 64  # a larger workspace would go unused there
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call runs: the fields of wd_plan."""
+
+    name: str
+    shared_name: str | None
+    unmet: str | None
+    chunk_tokens: int
+    workspace_bytes: int
+
+
+def plan(
+    on: torch.device, tokens: int, top_k: int, tensors: Tensors, options: str, shared: Tensors, shared_options: str
+) -> Plan:
+    block = abi.Block(experts=ctypes.pointer(experts_struct(views_of(tensors), options, on, "experts")))
+    if shared:
+        block.shared = ctypes.pointer(experts_struct(views_of(shared), shared_options, on, "shared"))
+    found = abi.Plan()
+    call(abi.lib.wd_plan_block, on, block, tokens, top_k, found, kernel=decode_experts(options).kernel)
+    name, shared_name, unmet = (text and text.decode() for text in (found.name, found.shared_name, found.unmet))
+    return Plan(name, shared_name, unmet, found.chunk_tokens, found.workspace_bytes)
 
 
 def empty_output(x: torch.Tensor, out_dtype: torch.dtype | None) -> torch.Tensor:
@@ -23,14 +50,6 @@ def empty_routing(x: torch.Tensor, rule: str) -> tuple[torch.Tensor, torch.Tenso
     return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
 
 
-def _wants_grouped(x: torch.Tensor, options: ExpertsOptions) -> bool:
-    if options.kernel != "auto":
-        return options.kernel == "grouped"
-    large = x.is_cuda and x.shape[0] > max_expert_tokens(code_bits(options))
-    # The grouped path synchronises, which a graph cannot record. The library is right at any size.
-    return large and not torch.cuda.is_current_stream_capturing()
-
-
 def _launch(block: abi.Block, ids: torch.Tensor, kernel: str = "auto", **tensors: torch.Tensor) -> None:
     """Each keyword is a tensor of wd_batch."""
     tokens, top_k = ids.shape
@@ -41,7 +60,8 @@ def _launch(block: abi.Block, ids: torch.Tensor, kernel: str = "auto", **tensors
         setattr(batch, f"{name}_stride", row_stride(tensor))
         setattr(batch, f"{name}_dtype", DTYPES[tensor.dtype])
     function, layer = (abi.lib.wd_block_forward, block) if block.experts else (abi.lib.wd_route, block.router)
-    call(function, ids.device, layer, batch, kernel=kernel, workspace_bytes=abi.workspace_bytes(block, tokens, top_k))
+    size = abi.workspace_bytes(block, tokens if ids.is_cuda else min(tokens, _CPU_CHUNK_TOKENS), top_k)
+    call(function, ids.device, layer, batch, kernel=kernel, workspace_bytes=size)
 
 
 def _checked_router(x: torch.Tensor, router: Tensors, rule: str) -> abi.Router:
@@ -67,11 +87,8 @@ def experts_out(
     checked(view_of(out), "out", x.shape, FLOATS, x.device)
     if out.shape[0] > 1 and out.stride(0) < out.shape[1]:
         raise abi.InvalidArgumentError(f"out has strides {list(out.stride())}, so its rows overlap")
-    if _wants_grouped(x, decoded):
-        out.copy_(_grouped.forward(x, ids, routing_weights, tensors, decoded, struct))
-    else:
-        routed = abi.Block(experts=ctypes.pointer(struct))
-        _launch(routed, ids, decoded.kernel, x=x, routing_weights=routing_weights, y=out)
+    routed = abi.Block(experts=ctypes.pointer(struct))
+    _launch(routed, ids, decoded.kernel, x=x, routing_weights=routing_weights, y=out)
 
 
 def experts(
@@ -109,12 +126,6 @@ def _checked_block(
     return block
 
 
-def _shared_output(x: torch.Tensor, shared: Tensors, options: str, gate: torch.Tensor | None) -> torch.Tensor:
-    ids = x.new_zeros((x.shape[0], 1), dtype=torch.int32)
-    weights = ids + 1.0 if gate is None else (x.float() @ gate.float()).sigmoid()[:, None]
-    return experts(x, ids, weights, shared, options, torch.float32)
-
-
 def block(
     x: torch.Tensor,
     router: Tensors,
@@ -133,16 +144,7 @@ def block(
         _checked_experts(x, shared, shared_options, "shared") if shared else None,
         shared_gate,
     )
-    y, decoded = empty_output(x, out_dtype), decode_experts(options)
-    if not _wants_grouped(x, decoded):
-        ids, weights = empty_routing(x, rule)
-        _launch(struct, ids, decoded.kernel, x=x, routing_weights=weights, y=y)
-        return y, ids, weights
-
-    # A call with no tokens has the library check that the parts fit together.
-    call(abi.lib.wd_block_forward, x.device, struct, abi.Batch(top_k=decode_rule(rule).top_k))
-    ids, weights = route(x, router, rule)
-    total = experts(x, ids, weights, tensors, options, torch.float32)
-    if shared:
-        total += _shared_output(x, shared, shared_options, shared_gate)
-    return y.copy_(total), ids, weights
+    y = empty_output(x, out_dtype)
+    ids, weights = empty_routing(x, rule)
+    _launch(struct, ids, decode_experts(options).kernel, x=x, routing_weights=weights, y=y)
+    return y, ids, weights

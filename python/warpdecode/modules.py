@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _pack, _structs, abi, ops
+from . import _forward, _pack, _structs, abi, ops
 from .options import PACKED_BF16, Activation, ExpertsOptions, RoutingRule, decode_experts, decode_rule, encode
 
 
@@ -134,6 +134,11 @@ class Experts(_Weights):
 
     def forward(self, x: Tensor, ids: Tensor, routing_weights: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         return ops.experts(x, ids, routing_weights, self.tensors(), self.encoded_options, out_dtype)
+
+    def plan(self, tokens: int, top_k: int, shared: "Experts | None" = None) -> _forward.Plan:
+        """The design, chunk and workspace that a call of that size gets."""
+        beside = ([], "") if shared is None else (shared.tensors(), shared.encoded_options)
+        return _forward.plan(self.up.weights.device, tokens, top_k, self.tensors(), self.encoded_options, *beside)
 
     def extra_repr(self) -> str:
         experts, intermediate = self.up.weights.shape[:2]

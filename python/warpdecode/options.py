@@ -14,16 +14,6 @@ from . import abi
 
 PACKED_BF16 = "bf16-packed"
 
-# The largest batches for the library's kernels, by the bits of a weight; docs/python.md has the measurements.
-_MAX_TOKENS_BY_BITS = {16: 64, 12: 384, 8: 512, 4: 1024}
-
-
-def _max_tokens_from_environment() -> int | None:
-    text = os.environ.get("WARPDECODE_MAX_TOKENS")
-    if text and not text.isdecimal():
-        raise abi.InvalidArgumentError(f"WARPDECODE_MAX_TOKENS is {text!r}; it must be a number of tokens")
-    return int(text) if text else None
-
 
 def _batch_invariance_from_environment() -> bool:
     text = os.environ.get("WARPDECODE_BATCH_INVARIANT") or "0"
@@ -32,7 +22,6 @@ def _batch_invariance_from_environment() -> bool:
     return text == "1"
 
 
-_MAX_TOKENS = _max_tokens_from_environment()
 _batch_invariant = _batch_invariance_from_environment()
 
 
@@ -44,16 +33,6 @@ def set_batch_invariant(on: bool) -> None:
 
 def is_batch_invariant() -> bool:
     return _batch_invariant
-
-
-def max_expert_tokens(bits: int) -> int:
-    """Above this many tokens a grouped GEMM is faster. Narrow weights must be widened for it, so it wins later."""
-    return _MAX_TOKENS_BY_BITS[bits] if _MAX_TOKENS is None else _MAX_TOKENS
-
-
-def max_tokens(packed: bool = False) -> int:
-    """Above this many tokens the host's code runs a block. Packed experts then choose their own kernel."""
-    return max_expert_tokens(8 if packed else 16)
 
 
 def _names(enum: type[IntEnum]) -> list[str]:
@@ -132,7 +111,7 @@ class RoutingRule:
 
 @dataclass(frozen=True)
 class ExpertsOptions:
-    """`kernel` is `auto`, one of the library's (`scalar`, `tile`), or torch's `grouped` GEMM."""
+    """`kernel` is `auto`, or forces a design on the GPU: `scalar`, `tile` (or ring) or `grouped`."""
 
     format: str = "bf16"
     group_size: int = 0
@@ -143,7 +122,7 @@ class ExpertsOptions:
 
     def __post_init__(self) -> None:
         _require_choice("format", self.format, abi.format_names())
-        _require_choice("kernel", self.kernel, [*_names(abi.Kernel), "grouped"])
+        _require_choice("kernel", self.kernel, _names(abi.Kernel))
 
 
 def encode(options: ExpertsOptions | RoutingRule) -> str:

@@ -19,13 +19,17 @@ class CpuBackend final : public Backend {
   }
   void linear(const LinearStep& step) override { run_linear(step, threads_); }
   void select(const SelectStep& step) override { run_select(step, threads_); }
-  void experts(const ExpertsStep& given, ExpertSet /*set*/, Workspace& workspace) override {
-    ExpertsStep step = given;
+  void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) override {
+    if (shared) run(*shared, workspace);
+    run(routed, workspace);
+  }
+
+ private:
+  void run(ExpertsStep step, Workspace& workspace) const {
     step.neurons = take_neurons(step, workspace);
     run_experts(step, choose_kernels(simd_, step.experts.format), threads_);
   }
 
- private:
   int threads_;
   bool simd_;
 };

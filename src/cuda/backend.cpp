@@ -46,12 +46,26 @@ class CudaBackend final : public Backend {
     if (step.gate && !in_bf16.gate) linear(*step.gate);
   }
 
-  void experts(const ExpertsStep& step, ExpertSet set, Workspace& workspace) override {
-    std::visit([&](const auto& kernels) { launch(launcher_, step, kernels, workspace); },
-               plan_.for_tokens(step.tokens).of(set).kernels);
+  void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) override {
+    const auto* routed_groups = plan_of<GroupedPlan>(routed, ExpertSet::kRouted);
+    const auto* shared_groups = shared ? plan_of<GroupedPlan>(*shared, ExpertSet::kShared) : nullptr;
+    if (routed_groups != nullptr && shared_groups != nullptr)
+      return launch_side_by_side(launcher_, routed, *routed_groups, *shared, *shared_groups, workspace);
+    if (shared) run(*shared, ExpertSet::kShared, workspace);
+    run(routed, ExpertSet::kRouted, workspace);
   }
 
  private:
+  template <class Plan>
+  [[nodiscard]] const Plan* plan_of(const ExpertsStep& step, ExpertSet set) const {
+    return std::get_if<Plan>(&plan_.for_tokens(step.tokens).of(set).kernels);
+  }
+
+  void run(const ExpertsStep& step, ExpertSet set, Workspace& workspace) {
+    std::visit([&](const auto& plan) { launch(launcher_, step, plan, workspace); },
+               plan_.for_tokens(step.tokens).of(set).kernels);
+  }
+
   Launcher& launcher_;
   const CallPlan& plan_;
 };

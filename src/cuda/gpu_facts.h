@@ -4,6 +4,9 @@ namespace wd {
 
 constexpr int kMostGridRows = 65535;
 
+// Code for sm_120 leaves TMA out: those cards' driver emulates the copies that the kernels use.
+constexpr bool has_tma(int code_version) { return code_version >= 90 && code_version < 120; }
+
 // All that a planner knows of the device.
 struct GpuFacts {
   int multiprocessors;

@@ -20,6 +20,8 @@ struct BlockCall {
   std::function<Wishes(const ExpertsStep&)> wishes_for;
 };
 
+enum class ExpertSet : uint8_t { kRouted, kShared };
+
 struct ChunkPlan {
   int tokens = 0;
   std::optional<ExpertsPlan> routed;

@@ -89,7 +89,7 @@ TEST_P(Ring, ASharedExpertAndTheRoutedOnesReadTheSameConvertedInput) {
   for (const int count : {3, 70}) check(layer, {.count = count, .x_dtype = WD_F32});
 }
 
-// Enough strips for the planner to leave some to be claimed, and popular experts that two teams share.
+// Enough strips for the planner to leave some to be claimed, and popular experts that two warpgroups share.
 TEST_P(Ring, ClaimsChangeNoBit) {
   const Layer layer(ExpertsSpec{.format = format(), .experts = 25, .hidden = 8224, .intermediate = 32});
   const Tokens want = random_tokens(layer, {.count = 64, .top_k = 3, .y_dtype = WD_F32});
@@ -108,7 +108,7 @@ TEST_P(Ring, ClaimsChangeNoBit) {
 
 // Expert e has kPairs[e] of the pairs: none, each width of the main loop with or without a tail, and several groups.
 TEST_P(Grouped, EveryWidthOfGroupGivesAPairTheSameBits) {
-  constexpr std::array kPairs{0, 1, 16, 17, 41, 64, 65, 128, 129, 190, 0, 201, 256, 257, 531};
+  constexpr std::array kPairs{0, 1, 16, 17, 41, 64, 65, 96, 97, 128, 129, 150, 0, 171, 192, 193, 531};
   Random random(format() + 1);
   for (int round = 0; round < 3; ++round) {
     ExpertsSpec spec = random_spec(format(), random);
@@ -127,6 +127,20 @@ TEST_P(Grouped, EveryWidthOfGroupGivesAPairTheSameBits) {
     const Tokens some = pick(all, sample);
     runner.run(some);
     expect_pass(compare_bits(some, all, sample), describe(runner.layer, some));
+  }
+}
+
+// The two run side by side, and one has a few long tasks that end well after the other's.
+TEST_P(Grouped, TheSumWaitsForTheSlowerOfTheSharedAndTheRoutedExperts) {
+  for (const auto& [routed, shared] : {std::pair{16384, 32}, {32, 16384}}) {
+    Layer layer(ExpertsSpec{.format = format(), .experts = 2, .hidden = 192, .intermediate = routed});
+    layer.add_shared(random_experts({.experts = 1, .hidden = 192, .intermediate = shared, .seed = 2}));
+    check(layer, {.count = 9, .top_k = 1});
+  }
+  for (const auto& [routed, shared] : {std::pair{WD_FORMAT_INT4, format()}, {format(), WD_FORMAT_INT4}}) {
+    Layer layer(ExpertsSpec{.format = routed, .experts = 2, .hidden = 16384, .intermediate = 32});
+    layer.add_shared(random_experts({.format = shared, .experts = 1, .hidden = 16384, .intermediate = 32, .seed = 2}));
+    check(layer, {.count = 9, .top_k = 1});
   }
 }
 

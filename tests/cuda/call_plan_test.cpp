@@ -121,25 +121,31 @@ TEST(CallPlan, EveryLargeBatchIsGroupedOnEveryCardAndFitsItsWorkspace) {
     const int64_t tokens = 65 + static_cast<int64_t>(random() % (2 << random() % 15));
     const CallPlan plan = plan_for(block_of(step), tokens, step.top_k, {}, gpu, i % 5 == 0 ? 64 : tokens);
     const auto& grouped = std::get<GroupedPlan>(plan.chunk.of(ExpertSet::kRouted).kernels);
-    ASSERT_LE(grouped.shared_bytes(), gpu.shared_bytes_per_block);
-    for (const GroupedPhase& phase : {grouped.gate_up, grouped.down})
+    for (const GroupedPhase& phase : {grouped.gate_up, grouped.down}) {
+      ASSERT_LE(phase.shared_bytes(), gpu.shared_bytes_per_block);
       ASSERT_GE(phase.task_tiles * phase.group_tasks.divisor, phase.tiles);
+    }
   }
 }
 
-TEST(GroupedPlan, EachFormatsOrderTakesEveryColumnOfAStepOnce) {
+TEST(GroupedPlan, EachColumnOfAStepHasOnePlaceInIt) {
   for (const FormatInfo& format : all_formats()) {
-    uint32_t taken = 0;
-    for (int place = 64; place < 96; ++place) taken |= 1U << (column_in_widened_order(format.bits, place) - 64);
-    EXPECT_EQ(taken, UINT32_MAX) << format.name;
+    for (int column = 64; column < 96; ++column) {
+      EXPECT_EQ(place_of_column(format.bits, column) / kGroupedStepColumns, 2) << format.name;
+      EXPECT_EQ(column_at_place(format.bits, place_of_column(format.bits, column)), column) << format.name;
+    }
   }
 }
 
-TEST(GroupedPlan, AGroupTakesTheNarrowestLoopThatHoldsIt) {
-  for (int pairs = 1; pairs <= kMostGroupPairs; ++pairs) {
-    const int index = group_width_index(pairs);
-    EXPECT_GE(group_width(index), pairs);
-    EXPECT_LT(group_width(index - 1), pairs);
+TEST(GroupedPlan, AStageOfInputsHoldsAWholeTurnOfEveryGroup) {
+  for (const FormatInfo& format : all_formats()) {
+    for (const int code_version : {80, 90}) {
+      const GroupedLoop loop = GroupedLoop::of(format.bits, format.span, format.scale_dtype, code_version);
+      for (int width = kGroupWidthStep; width <= loop.most_pairs(); width += kGroupWidthStep) {
+        EXPECT_GE(loop.input_stage_columns(width), loop.turn_columns(width)) << format.name << " " << width;
+        EXPECT_LE(2 * width * loop.input_stage_columns(width), loop.input_stage_bytes()) << format.name << " " << width;
+      }
+    }
   }
 }
 

@@ -49,7 +49,11 @@ class Recorder final : public Backend {
            RouterSplit::most_token_sums(logits.outputs));
     Backend::route(step, workspace);
   }
-  void experts(const ExpertsStep& step, ExpertSet /*set*/, Workspace& workspace) override {
+  void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) override {
+    if (shared) record(*shared, workspace);
+    record(routed, workspace);
+  }
+  void record(const ExpertsStep& step, Workspace& workspace) {
     steps += text("experts:", step.tokens, "x", step.top_k, " ");
     EXPECT_EQ(reinterpret_cast<uintptr_t>(step.x.data) % 16, 0);
     writes(take_neurons(step, workspace), step.pairs(), step.experts.intermediate);
@@ -96,7 +100,7 @@ TEST(BlockSteps, ScratchTensorsAreAlignedAndApart) {
   const Layer layer = whole_block({.experts = 7, .hidden = 24, .intermediate = 40}, WD_FORMAT_BF16);
   for (const int count : {1, 5, 64}) {
     const Recorder recorder(layer, {.count = count, .top_k = 3, .x_dtype = WD_F32}, false);
-    EXPECT_EQ(recorder.steps, text("linear select linear convert experts:", count, "x1 experts:", count, "x3 "));
+    EXPECT_EQ(recorder.steps, text("convert linear select linear experts:", count, "x1 experts:", count, "x3 "));
     EXPECT_EQ(recorder.most_writes_to_a_byte(), 1);
   }
 }

@@ -5,8 +5,8 @@ import torch
 import warpdecode as wd
 
 E, H, I, K = 8, 256, 160, 2  # noqa: E741
-# BF16 rounding of the neurons and of the output. The grouped GEMM also rounds gate, up and each expert's output.
-TOLERANCE, GROUPED_TOLERANCE = 5e-3, 1e-2
+# BF16 rounding of the neurons and of the output.
+TOLERANCE = 5e-3
 
 
 def random_matrices(rows, columns, device, experts=E):

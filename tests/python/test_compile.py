@@ -1,10 +1,9 @@
 import pytest
 import torch
-from layers import GROUPED_TOLERANCE, H, I, assert_close, random_batch, random_block, random_experts, random_matrices
+from layers import H, I, assert_close, random_batch, random_block, random_experts, random_matrices
 
 import warpdecode as wd
 from warpdecode import abi
-from warpdecode.options import max_tokens
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -58,7 +57,7 @@ def test_the_compiler_does_not_copy_views_of_weights(device, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 9, max_tokens() + 1])
+@pytest.mark.parametrize("tokens", [1, 9, 65])
 def test_a_cuda_graph_replays_on_new_inputs(tokens):
     block, x = random_block("cuda"), random_batch(tokens, "cuda")[0]
     graph = torch.cuda.CUDAGraph()
@@ -67,7 +66,7 @@ def test_a_cuda_graph_replays_on_new_inputs(tokens):
     for _ in range(3):
         x.normal_()
         graph.replay()
-        assert_close(y, block(x), 0 if tokens <= max_tokens() else GROUPED_TOLERANCE)
+        assert_close(y, block(x), 0)
 
 
 @needs_gpu

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from layers import (
-    GROUPED_TOLERANCE,
     TOLERANCE,
     E,
     H,
@@ -18,31 +17,29 @@ from layers import (
 )
 
 import warpdecode as wd
-from warpdecode import _grouped
 
-KERNELS = {"auto": TOLERANCE, "scalar": TOLERANCE, "grouped": GROUPED_TOLERANCE}
-
-
-@pytest.fixture(autouse=True)
-def _three_experts_a_chunk(monkeypatch):
-    monkeypatch.setattr(_grouped, "CHUNK_BYTES", 3 * 2 * H * I)
+KERNELS = ["auto", "scalar", "grouped"]
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("format", wd.format_names())
 def test_experts_in_every_format(device, format, kernel):
     layer, batch = random_experts(device, format, bias=True, kernel=kernel), random_batch(5, device)
-    assert_close(layer(*batch), reference_experts(layer, *batch), KERNELS[kernel])
+    assert_close(layer(*batch), reference_experts(layer, *batch), TOLERANCE)
 
 
 @pytest.mark.parametrize("format", wd.format_names())
-def test_on_a_gpu_the_grouped_gemm_takes_over_at_a_formats_own_limit(device, format):
-    limit = {"bf16": 64, "bf16-packed": 384}.get(format, 512 if "fp8" in format else 1024)
-    layer = random_experts(device, format)
-    for tokens in (limit, limit + 1):
-        batch = random_batch(tokens, device)
-        is_grouped = torch.equal(layer(*batch), layer.with_kernel("grouped")(*batch))
-        assert is_grouped == (tokens > limit and batch[0].is_cuda)
+def test_prefill_is_the_librarys_and_the_plan_names_its_design(device, format):
+    layer, batch = random_experts(device, format), random_batch(150, device)
+    assert_close(layer(*batch, out_dtype=torch.float32), reference_experts(layer, *batch), TOLERANCE)
+    decode, prefill = layer.plan(1, K), layer.plan(150, K, shared=random_experts(device, experts=1))
+    assert (decode.chunk_tokens, decode.shared_name, decode.unmet) == (1, None, None)
+    assert decode.workspace_bytes < prefill.workspace_bytes
+    if batch[0].is_cuda:
+        assert (prefill.name, prefill.shared_name, prefill.chunk_tokens) == ("grouped", "grouped", 150)
+        assert layer.with_kernel("grouped").plan(1, K).name == "grouped" != decode.name
+    else:
+        assert prefill.name.startswith("cpu/") and prefill.chunk_tokens == 64
 
 
 @pytest.mark.parametrize("kernel", ["auto", "grouped"])
@@ -58,7 +55,7 @@ def test_on_a_gpu_the_grouped_gemm_takes_over_at_a_formats_own_limit(device, for
 )
 def test_options_reach_the_kernels(device, options, kernel):
     layer, batch = random_experts(device, kernel=kernel, **options), random_batch(4, device)
-    assert_close(layer(*batch), reference_experts(layer, *batch), KERNELS[kernel])
+    assert_close(layer(*batch), reference_experts(layer, *batch), TOLERANCE)
 
 
 def test_activations_by_value():
@@ -75,7 +72,7 @@ def test_ids_that_name_no_expert_are_skipped(device, kernel):
     weights[0, 1] = torch.nan
     y = layer(x, ids, weights)
     assert not y[1].any()
-    assert_close(y, reference_experts(layer, x, ids, weights), KERNELS[kernel])
+    assert_close(y, reference_experts(layer, x, ids, weights), TOLERANCE)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "grouped"])
@@ -103,7 +100,7 @@ def test_fused_weights_are_read_in_place(device, gate, up, kernel):
     layer(*batch)
     fused.copy_(random_matrices(2 * I, H, device))
     assert layer.gate.weights.data_ptr() == fused.data_ptr()
-    assert_close(layer(*batch), reference_experts(layer, *batch), KERNELS[kernel])
+    assert_close(layer(*batch), reference_experts(layer, *batch), TOLERANCE)
 
 
 def test_grouped_sigmoid_routing_from_x_and_from_logits(device):
@@ -126,7 +123,7 @@ def test_grouped_sigmoid_routing_from_x_and_from_logits(device):
 @pytest.mark.parametrize("format", ["bf16", "nvfp4"])
 def test_block(device, format, kernel):
     block, x = random_block(device, format, kernel=kernel), random_batch(6, device)[0]
-    assert_close(block(x.view(2, 3, H)), reference_block(block, x).view(2, 3, H), KERNELS[kernel])
+    assert_close(block(x.view(2, 3, H)), reference_block(block, x).view(2, 3, H), TOLERANCE)
 
 
 @pytest.mark.parametrize("format", wd.format_names())
@@ -152,4 +149,4 @@ def test_uneven_shards_of_shards_sum_to_the_whole(device, format, shard, kernel)
     ways = 2 if (format, shard) == ("bf16-packed", "tensor_shard") else 3  # it is cut by 32 neurons
     parts = [getattr(half, shard)(rank, ways) for half in halves for rank in range(ways)]
     total = sum(part(*batch, out_dtype=torch.float32) for part in parts)
-    assert_close(total, reference_experts(layer, *batch), KERNELS[kernel])
+    assert_close(total, reference_experts(layer, *batch), TOLERANCE)

@@ -5,7 +5,6 @@ from tiny_models import tiny_model
 
 import packed_size
 import warpdecode as wd
-from warpdecode import _grouped
 
 FORMAT = "bf16-packed"
 
@@ -50,8 +49,7 @@ def test_the_measured_size_is_the_real_one(device):
 
 @pytest.mark.parametrize("kernel", ["auto", "grouped"])
 @pytest.mark.parametrize("shard", ["tensor_shard", "expert_shard"])
-def test_exceptions_reach_chunks_and_shards(device, monkeypatch, shard, kernel):
-    monkeypatch.setattr(_grouped, "CHUNK_BYTES", 3 * 2 * H * I)
+def test_exceptions_reach_shards(device, shard, kernel):
     parts = [random_matrices(*shape, device) for shape in ((I, H), (I, H), (H, I))]
     for weights in parts:
         weights[:, ::16] *= 2.0**-30

@@ -10,7 +10,6 @@ from tiny_models import FAMILIES, TOLERANCE, WHOLE_BLOCKS, assert_same_logits, g
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 
 import warpdecode as wd
-from warpdecode.options import max_expert_tokens, max_tokens
 
 
 def kinds(calls):
@@ -60,14 +59,14 @@ def test_the_hook_is_a_loading_option_and_keeps_the_weights_in_place(device, tmp
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt-oss"])
-def test_prefill_is_the_hosts_own(device, family, library_calls):
-    model, prompt = tiny_model(family, device), tokens(max_tokens() + 1, device)
+def test_prefill_is_the_hosts_own_only_on_the_cpu(device, family, library_calls):
+    model, prompt = tiny_model(family, device), tokens(65, device)
     with torch.no_grad():
         expected = model(prompt).logits
         wd.accelerate(model)
         library_calls.clear()
         assert_same_logits(model(prompt).logits, expected)
-    assert not library_calls
+    assert bool(library_calls) == prompt.is_cuda
 
 
 def test_training_gets_the_hosts_gradients():
@@ -128,9 +127,8 @@ def test_quantising_matches_the_host_on_the_same_rounded_weights(device, family,
     assert any(".experts." in name for name, _ in model.named_parameters()) == (format == "bf16")
     assert_same_logits(generated_logits(model), generated_logits(stock))
     with torch.no_grad():
-        for count in (max_tokens(packed=True), max_expert_tokens(4)):
-            prompt = tokens(count + 1, device)
-            assert_same_logits(model(prompt).logits, stock(prompt).logits)
+        prompt = tokens(513, device)
+        assert_same_logits(model(prompt).logits, stock(prompt).logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

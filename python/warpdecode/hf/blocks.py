@@ -11,10 +11,10 @@ from .. import _structs, abi, ops
 from .._operands import Matrices, MaybeTensor, flatten, size_obstacle, split_gate_up
 from .._views import DTYPES, FLOATS
 from ..checkpoint import BlockRules
-from ..options import decode_experts, encode, max_tokens
+from ..options import decode_experts, encode
 from . import mixins, stock
 from .dense import SHARED_NAMES, PackedLinear
-from .experts import NAME, implementation_of, is_packed, runnable_operands
+from .experts import NAME, host_is_faster, implementation_of, is_packed, runnable_operands
 from .sites import Site
 
 Path = tuple[str, ...]
@@ -132,10 +132,6 @@ class FusedBlock(mixins.Mixin):
     experts: nn.Module
     warpdecode_plan: Plan
 
-    def _is_prefill(self, hidden_states: Tensor) -> bool:
-        tokens = hidden_states.numel() // hidden_states.shape[-1]
-        return not self.warpdecode_plan.weight_on_input and tokens > max_tokens(is_packed(self.experts))
-
     def _host_must_run(self, hidden_states: Tensor, arguments: tuple[Any, ...]) -> bool:
         router, _, experts, _, shared, _, shared_gate = arguments
         watched = self.warpdecode_plan.returns_pair and (stock.is_hooked(self) or stock.has_own_forward(self))
@@ -144,7 +140,8 @@ class FusedBlock(mixins.Mixin):
     def forward(self, hidden_states: Tensor) -> Any:
         if not isinstance(self, FusedBlock):  # a wrapper kept this method from before `unfuse`
             return self.__class__.forward(self, hidden_states)
-        arguments = "prefill" if self._is_prefill(hidden_states) else _arguments(self, self.warpdecode_plan)
+        hands_back = not self.warpdecode_plan.weight_on_input and host_is_faster(self.experts, hidden_states)
+        arguments = "prefill on the CPU" if hands_back else _arguments(self, self.warpdecode_plan)
         if isinstance(arguments, str) or self._host_must_run(hidden_states, arguments):
             return super().forward(hidden_states)
         y = _run(hidden_states, arguments)

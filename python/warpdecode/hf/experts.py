@@ -16,7 +16,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from .. import abi, ops
 from .._operands import Matrices, MaybeTensor, Operands, device_obstacle, flatten, size_obstacle, split_gate_up
 from .._views import FLOATS
-from ..options import ExpertsOptions, encode, max_tokens
+from ..options import ExpertsOptions, encode, is_batch_invariant
 from . import stock
 from .activation import Signature, identify, signature_of
 
@@ -25,6 +25,7 @@ LACKS_ACTIVATION = "the library lacks this activation"
 
 _SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
+_CPU_DECODE_TOKENS = 64
 
 
 @functools.cache
@@ -177,10 +178,20 @@ def is_packed(module: nn.Module) -> bool:
     return isinstance(weights, Tensor) and weights.dtype not in FLOATS
 
 
+def host_is_faster(experts: nn.Module, x: Tensor) -> bool:
+    """On the CPU, torch's BF16 GEMM beats the library at prefill. But a token's bits there depend on its batch."""
+    return (
+        x.is_cpu
+        and x.numel() > _CPU_DECODE_TOKENS * x.shape[-1]
+        and not is_batch_invariant()
+        and not is_packed(experts)
+    )
+
+
 def _forward(host: Callable[..., Tensor], module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     # The host's kernels for packed weights come from the Hub, so the operator keeps those at any size.
     packed = is_packed(module)
-    if x.shape[0] > max_tokens() and not packed:
+    if host_is_faster(module, x):
         lay_out(module)  # now, since the decode steps that follow may be compiled
         return host(module, x, ids, weights)
     operands = runnable_operands(module) if ids.shape[-1] <= abi.MAX_TOP_K else "top-k is too large"

@@ -1,10 +1,9 @@
-"""vLLM's Triton experts, with decode-sized batches diverted to the library. Both read the same weights."""
+"""vLLM's Triton experts, with their batches diverted to the library. Both read the same weights."""
 
 import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -13,7 +12,7 @@ from vllm.platforms import current_platform
 
 from .. import abi, ops
 from .._operands import Matrices, device_obstacle, flatten, size_obstacle, split_gate_up
-from ..options import Activation, ExpertsOptions, encode, max_tokens
+from ..options import Activation, ExpertsOptions, encode
 
 logger = init_logger("vllm.warpdecode")
 
@@ -65,7 +64,7 @@ class WarpdecodeExperts(TritonExperts):
         if reason:
             logger.info_once("warpdecode declines these MoE layers: %s", reason)
         else:
-            logger.info_once("warpdecode runs MoE batches of up to %d tokens", max_tokens())
+            logger.info_once("warpdecode runs these MoE layers")
         return reason is None, reason
 
     @staticmethod
@@ -76,7 +75,7 @@ class WarpdecodeExperts(TritonExperts):
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        # On a GPU, Triton must be able to take the large batches.
+        # On a GPU, Triton must be able to take the calls that have a hook.
         has_partner = current_platform.is_cpu() or TritonExperts._supports_quant_scheme(weight_key, activation_key)
         return has_partner and (weight_key, activation_key) in ((None, None), _FP8_BLOCK)
 
@@ -101,14 +100,9 @@ class WarpdecodeExperts(TritonExperts):
         """The library takes BF16 activations. With this set, Triton's `apply` quantises its own."""
         return True
 
-    def _takes(self, x: Tensor) -> bool:
-        if self._uses_post_gemm2_hook(x.shape[0]):  # it wants each expert's rows, which the library never forms
-            return False
-        return x.shape[0] <= max_tokens() or x.device.type == "cpu"
-
     def apply(self, **call: Any) -> Any:
         x, routing_weights, activation = call["hidden_states"], call["topk_weights"], call["activation"]
-        if not self._takes(x):
+        if self._uses_post_gemm2_hook(x.shape[0]):  # it wants each expert's rows, which the library does not return
             return super().apply(**call)
         if call["apply_router_weight_on_input"]:  # vLLM's prepare step has applied them
             routing_weights = torch.ones_like(routing_weights)

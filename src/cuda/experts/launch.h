@@ -13,8 +13,10 @@ void launch(Launcher& launcher, ExpertsStep step, RingPlan plan, Workspace& work
 void launch(Launcher& launcher, ExpertsStep step, const BurstPlans& plans, Workspace& workspace);
 void launch(Launcher& launcher, ExpertsStep step, const GroupedPlan& plan, Workspace& workspace);
 
+void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, const GroupedPlan& routed_plan,
+                         const ExpertsStep& shared_step, const GroupedPlan& shared_plan, Workspace& workspace);
+
 void launch_convert(Launcher& launcher, const ConvertStep& step);
-void launch_combine(Launcher& launcher, const ExpertsStep& step, const Rows& pair_outputs);
 
 // What the kernels that this device runs were compiled for, such as 90.
 int code_version(const Launcher& launcher);

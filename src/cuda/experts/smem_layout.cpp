@@ -54,6 +54,12 @@ bool rows_are_wide(const Matrix& matrix, int bits) {
          weights.row_stride % 16 == 0 && matrix.columns * bits % 128 == 0;
 }
 
+bool fits_tensor_map(const Matrix& matrix, int bits) {
+  const Plane& weights = matrix.weights;
+  return rows_are_wide(matrix, bits) && weights.expert_stride > weights.row_stride * (matrix.rows - 1) &&
+         weights.expert_stride < int64_t{1} << 40;
+}
+
 int64_t dense_bytes(const Matrix& matrix, int bits) {
   const int64_t row_bytes = int64_t{matrix.columns} * bits / 8;
   return rows_are_wide(matrix, bits) && matrix.weights.row_stride == row_bytes ? row_bytes * matrix.rows : 0;

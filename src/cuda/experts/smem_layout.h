@@ -55,6 +55,9 @@ int spread_out(int shared_bytes, int blocks, const GpuFacts& gpu);
 // Whether every 16 bytes of every row start on a multiple of 16.
 bool rows_are_wide(const Matrix& matrix, int bits);
 
+// Whether TMA can read it.
+bool fits_tensor_map(const Matrix& matrix, int bits);
+
 // One expert's weights, or 0 unless they are one run of bytes that can be prefetched.
 int64_t dense_bytes(const Matrix& matrix, int bits);
 

@@ -64,7 +64,14 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 #endif
 }
 
-// Lets the next kernel start. Ours call it only after waiting, so whatever came two kernels back is always finished.
+// Ends each block of a kernel that ran beside the one before it, so that the next kernel's wait covers both.
+__device__ __forceinline__ void outlast_earlier_kernels() {
+  wait_for_earlier_kernels();
+  __threadfence();
+}
+
+// Lets the next kernel start. A call's last kernel calls it only after waiting, so for the next call whatever came two
+// kernels back is always finished.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -154,6 +161,13 @@ __device__ __forceinline__ void copy_line_async(uint32_t to, const void* from, b
 
 __device__ __forceinline__ void copy_4_async(uint32_t to, const void* from, bool inside) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(inside ? 4 : 0));
+}
+
+// Does nothing at all unless `wanted`.
+__device__ __forceinline__ void copy_word_if(uint32_t to, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(to),
+      "l"(from), "r"(int{wanted}));
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -14,8 +14,6 @@ struct RouteStep {
   std::optional<LinearStep> gate;
 };
 
-enum class ExpertSet : uint8_t { kRouted, kShared };
-
 // Runs steps in the order given. A back end lives for one call, and takes what scratch it needs from the workspace.
 class Backend {
  public:
@@ -27,7 +25,9 @@ class Backend {
   virtual void convert(const ConvertStep& step) = 0;
   virtual void linear(const LinearStep& step) = 0;
   virtual void select(const SelectStep& step) = 0;
-  virtual void experts(const ExpertsStep& step, ExpertSet set, Workspace& workspace) = 0;
+
+  // The shared expert's y is the routed ones' addend. Nothing else reads it, so it need not be written.
+  virtual void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) = 0;
 
   virtual void route(const RouteStep& step, Workspace& /*workspace*/) {
     linear(step.logits);

@@ -109,14 +109,14 @@ void run_block(Backend& backend, const Block& block, const Batch& batch, int chu
     routed.routing_weights = chunk.routing_weights;
     routed.addend = scratch.shared_y;
     routed.y = chunk.y;
+    std::optional<ExpertsStep> shared;
     if (block.shared) {
-      ExpertsStep shared = step_of(*block.shared, chunk.tokens, 1);
-      shared.x = routed.x;
-      if (block.shared_gate.data != nullptr) shared.routing_weights = scratch.shared_gate;
-      shared.y = scratch.shared_y;
-      backend.experts(shared, ExpertSet::kShared, rest);
+      shared = step_of(*block.shared, chunk.tokens, 1);
+      shared->x = routed.x;
+      if (block.shared_gate.data != nullptr) shared->routing_weights = scratch.shared_gate;
+      shared->y = scratch.shared_y;
     }
-    backend.experts(routed, ExpertSet::kRouted, rest);
+    backend.experts(routed, shared, rest);
   }
 }
 

@@ -24,7 +24,6 @@ from vllm.plugins import load_general_plugins
 
 import warpdecode as wd
 from warpdecode import vllm as plugin
-from warpdecode.options import max_tokens
 from warpdecode.vllm.experts import WarpdecodeExperts
 
 WIDTH = 256
@@ -160,18 +159,18 @@ def test_padding_rows_and_expert_maps(config):
     assert_close(total, reference_experts(experts, x, ids, weights))
 
 
-def test_on_a_gpu_large_batches_go_back_to_triton(config, monkeypatch):
+def test_on_a_gpu_no_batch_goes_back_to_triton_for_its_size(config, monkeypatch):
     """Fake CUDA tensors stand for the GPU's, and Triton's `apply` is only observed."""
     layer, handed_back = build()[0], []
     monkeypatch.setattr(TritonExperts, "apply", lambda _, **call: handed_back.append(len(call["hidden_states"])))
     monkeypatch.setattr(wd.ops, "experts_out", lambda *_: None)
     held, experts = layer.routed_experts, kernel_of(layer).fused_experts
-    for tokens in (max_tokens(), max_tokens() + 1):
+    for tokens in (64, 65, 8192):
         with torch._subclasses.FakeTensorMode():
             x = torch.empty(tokens, H, dtype=torch.bfloat16, device="cuda")
         call = dict.fromkeys(("output", "topk_ids", "topk_weights", "expert_map", "apply_router_weight_on_input"))
         experts.apply(hidden_states=x, w1=held.w13_weight, w2=held.w2_weight, activation=held.activation, **call)
-    assert handed_back == [max_tokens() + 1]
+    assert handed_back == []
 
 
 @pytest.mark.parametrize(

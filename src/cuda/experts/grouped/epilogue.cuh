@@ -1,24 +1,29 @@
-// From a warp's sums to neurons, or to each pair's weighted share of y. A lane holds row lane / 4 of both halves, for
-// pairs 2 (lane % 4) and the next in every eight.
+// From a warp's results to neurons, or to pairs' outputs. A lane holds two rows, for pairs 2 (lane % 4) and the next in
+// every eight.
 #pragma once
 
 #include "cuda/experts/grouped/weights.cuh"
 
 namespace wd::cuda {
 
+template <int Bits, int Sums>
 struct TileEpilogue {
   const GroupedLaunch& launch;
-  const Task& task;
-  const RowExtras (&extras)[2];
+  const GroupMember* members;
+  const float (&results)[Sums];
+  const float (&late_biases)[2];
   int pairs;
   int tile;
-  ConsumerThread thread{};
+  ThreadRows<Bits> rows{launch.phase};
 
-  template <int Bits, int Sums>
-  __device__ __forceinline__ void store(const float (&sums)[Sums]) const {
-    if (launch.phase.rows == TileRows::kDown) return store_outputs(sums);
-    if (launch.phase.rows == TileRows::kGateAndUp) return store_neurons<Bits, true>(sums);
-    store_neurons<Bits, false>(sums);
+  __device__ __forceinline__ void store() const {
+    const Activation& given = launch.activation;
+    if (launch.phase.rows == TileRows::kDown) return store_outputs();
+    // The commonest activation takes half of the instructions, once the compiler knows that it is that.
+    if (given.kind == WD_SWIGLU && given.limit == INFINITY && given.gate_limit == INFINITY && !launch.weighs_inputs)
+      return store_neurons<true>({WD_SWIGLU, given.alpha, given.beta, INFINITY, INFINITY}, 1);
+#pragma unroll 1
+    for (int which = launch.phase.gated() ? 1 : 0; which < 2; ++which) store_neurons<false>(given, which);
   }
 
  private:
@@ -26,70 +31,67 @@ struct TileEpilogue {
     GroupMember of[2];
   };
   __device__ TwoMembers lane_members(int first) const {
-    return reinterpret_cast<const TwoMembers&>(task.member(first + int(thread.lane()) % 4 * 2));
+    return reinterpret_cast<const TwoMembers*>(members + first)[rows.lane() % 4];
+  }
+  // A branch that may diverge would cost the whole kernel its uniform registers.
+  __device__ int octet_start(int which) const { return __shfl_sync(kAllLanes, rows.octet_start(tile, which), 0); }
+  __device__ const uint8_t* output_row(const uint8_t* column, int pair) const {
+    return offset_by(column, pair, static_cast<int>(launch.outputs.stride));
   }
 
-  // Calls visit(first pair, its four sums) for every eight pairs. The loop keeps the code small.
-  template <int Sums, class Visitor>
-  __device__ __forceinline__ void for_each_eight(const float (&sums)[Sums], const Visitor& visit) const {
-#pragma unroll 1
-    for (int first = 0; first < pairs; first += 32) {
-      float some[4][4];
-      with_index<0, Sums / 16 - 1>(first / 32, [&](auto index) {
+  // A lane's rows go side by side, so that the warp writes 64 bytes of a pair.
+  __device__ __forceinline__ void store_outputs() const {
+    const int first_row = octet_start(0);
+    if (first_row >= launch.phase.padded_rows) return;
+    const int lane_pairs = pairs - rows.lane() % 4 * 2;
+    const uint8_t* column = launch.outputs.data + 4 * first_row + rows.lane() / 4 * 8;
 #pragma unroll
-        for (int i = 0; i < 16; ++i)
-          asm volatile("mov.f32 %0, %1;" : "=f"(some[i / 4][i % 4]) : "f"(sums[16 * index.value + i]));
-      });
-      visit(first, some[0]), visit(first + 8, some[1]);
-      if (first + 16 < pairs) visit(first + 16, some[2]), visit(first + 24, some[3]);
+    for (int first = 0; first < 2 * Sums; first += 8) {
+      if (first % 16 == 0 && first >= pairs) break;
+      const TwoMembers two = lane_members(first);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        store_global(output_row(column, two.of[i].pair), float2{results[first / 2 + i], results[first / 2 + 2 + i]},
+                     first + i < lane_pairs);
     }
   }
 
-  __device__ float weight_of(const GroupMember& member) const { return launch.weighs ? member.weight : 1.0F; }
-
-  // The halves are neighbouring rows, so a quad's lanes write 64 bytes of a pair.
-  template <int Sums>
-  __device__ __forceinline__ void store_outputs(const float (&sums)[Sums]) const {
-    const int row = launch.phase.row_at(0, tile, thread.warp(), 0, int(thread.lane()) / 4);
-    const int lane_pairs = row < launch.phase.halves[0].rows ? pairs - int(thread.lane()) % 4 * 2 : 0;
-    const uint8_t* column = launch.outputs.data + 4 * row;
-    for_each_eight(sums, [&](int first, const float (&four)[4]) {
-      const TwoMembers members = lane_members(first);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto output = [&](int half) {
-          return weight_of(members.of[i]) * (four[2 * half + i] + extras[half].bias);
-        };
-        const uint8_t* to = offset_by(column, members.of[i].pair, static_cast<int>(launch.outputs.stride));
-        store_global(to, float2{output(0), output(1)}, first + i < lane_pairs);
-      }
-    });
-  }
-
-  // Places that have no neuron get zeros, since down multiplies them too.
-  template <int Bits, bool Gated, int Sums>
-  __device__ __forceinline__ void store_neurons(const float (&sums)[Sums]) const {
+  // Of one octet of rows. Places that have no neuron get zeros, since down multiplies them too.
+  template <bool Plain>
+  __device__ __forceinline__ void store_neurons(const Activation& activation, int which) const {
     const GroupedPhase& phase = launch.phase;
-    Activation activation = launch.activation;
-    activation.kind = !Gated ? WD_RELU2 : (activation.kind == WD_SWIGLU ? WD_SWIGLU : WD_GEGLU_TANH);
+    const int first_row = octet_start(which);
+    if (first_row + phase.row_lead >= phase.padded_rows) return;
+    const bool exists = uint32_t(first_row) < uint32_t(phase.halves[0].rows);
+    const int place = place_of_column(Bits, first_row + phase.row_lead + rows.row_in_octet(rows.lane() % 4 * 2));
+    const uint8_t* column = launch.outputs.data + 2 * place;
+    const auto store_eight = [&](int first, const float* four) {
+      const auto neuron = [&](int i) {
+        if constexpr (Plain) return activation(four[i], four[2 + i]);
+        const float weight = lane_members(first).of[i].input_weight;
+        const float low = fmaf(four[i], weight, late_biases[0]);
+        return activation(low, which == 0 ? low : fmaf(four[2 + i], weight, late_biases[1]));
+      };
+      // A quad then holds the eight neurons of one pair.
+      const uint32_t neurons = transposed(round_to_bf16_pair(neuron(0), neuron(1)));
+      const int member = first + rows.lane() / 4;
+      store_global(output_row(column, members[member].pair), exists ? neurons : 0, member < pairs);
+    };
+    // Registers cannot be indexed, so a run is copied out. That keeps the code small.
+    constexpr int kRun = 24;
+#pragma unroll 1
+    for (int first = 0; first < pairs; first += 2 * kRun) {
+      float run[kRun];
+      with_index<0, Sums / kRun - 1>(first / (2 * kRun), [&](auto index) {
 #pragma unroll
-    for (int half = Gated ? 1 : 0; half < 2; ++half) {
-      const int place = phase.neuron_place(tile, thread.warp(), half);
-      const bool exists =
-          uint32_t(phase.row_at(Bits, tile, thread.warp(), half, int(thread.lane()) / 4)) < phase.halves[0].rows;
-      const int lane_pairs = place < phase.neuron_places ? pairs - int(thread.lane()) / 4 : 0;
-      const uint8_t* column = launch.outputs.data + 2 * place + int(thread.lane()) % 4 * 4;
-      for_each_eight(sums, [&](int first, const float (&four)[4]) {
-        const TwoMembers members = lane_members(first);
-        const auto neuron = [&](int i) {
-          const auto result = [&](int of) { return fmaf(four[2 * of + i], weight_of(members.of[i]), extras[of].bias); };
-          return activation(Gated ? result(0) : 0.0F, result(half));
-        };
-        // A quad then holds the eight neurons of one pair.
-        const uint32_t neurons = transposed(exists ? round_to_bf16_pair(neuron(0), neuron(1)) : 0);
-        const int pair = task.member(first + int(thread.lane()) / 4).pair;
-        store_global(offset_by(column, pair, static_cast<int>(launch.outputs.stride)), neurons, first < lane_pairs);
+        for (int i = 0; i < kRun; ++i)
+          asm volatile("mov.f32 %0, %1;" : "=f"(run[i]) : "f"(results[kRun * index.value + i]));
       });
+#pragma unroll
+      for (int i = 0; i < kRun; i += 4) {
+        if (i == 8 && first + 16 >= pairs) break;
+        store_eight(first + 2 * i, run + i);
+      }
     }
   }
 };

@@ -4,8 +4,17 @@
 
 namespace wd::cuda {
 
+// One set of experts, with its scratch.
+struct GroupedStep {
+  const ExpertsStep& step;
+  const GroupedPlan& plan;
+  GroupedScratch scratch;
+};
+
 // Writes the groups' records, clears the counts of claimed tasks, and with `orders_x` fills scratch.ordered_x.
-void launch_sort(Launcher& launcher, const ExpertsStep& step, const GroupedPlan& plan, const GroupedScratch& scratch,
-                 bool orders_x);
+void launch_sort(Launcher& launcher, const GroupedStep& experts, bool orders_x);
+
+// `shared` may be null. Otherwise it takes the place of the step's addend.
+void launch_combine(Launcher& launcher, const GroupedStep& routed, const GroupedStep* shared);
 
 }  // namespace wd::cuda

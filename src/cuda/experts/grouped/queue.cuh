@@ -1,5 +1,8 @@
-// What a block's producer and consumer warps share: a ring of stages, and a queue of the tasks that they belong to.
+// What a block's producer and consumer warps share: a ring of boxes of weights, a ring of stages of inputs, and a queue
+// of the tasks that they belong to.
 #pragma once
+
+#include <cuda.h>
 
 #include <type_traits>
 
@@ -12,21 +15,35 @@ namespace wd::cuda {
 constexpr int kProducerThreads = kGroupedProducerWarps * kWarpSize;
 constexpr int kConsumerThreads = kGroupedConsumerWarps * kWarpSize;
 
+#ifdef __CUDA_ARCH__
+constexpr int kCodeVersion = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCodeVersion = 90;
+#endif
+
+template <class Codec>
+__device__ constexpr GroupedLoop loop_of() {
+  return GroupedLoop::of(Codec::Element::kBits, Codec::kSpan, Codec::kScaleDtype, kCodeVersion);
+}
+
+// What a launch needs of the one before it.
+enum class Needs : uint8_t { kEverything, kInputs, kNothing };
+
 // One launch: a projection of every group.
 struct GroupedLaunch {
+  CUtensorMap maps[2];  // of the halves, if the phase goes by TMA
   GroupedPhase phase;
+  Needs needs;
   const uint8_t* groups;
   uint32_t* claimed_tasks;
   int record_bytes;
   int most_groups;
-  int stages;
-  int stage_bytes;
-  Rows inputs;
+  Rows inputs;            // under 4 GiB
   int input_columns;      // that may be read
   FastDivisor row_pairs;  // that share a row of inputs
   Rows outputs;
   Activation activation;
-  bool weighs;  // whether the routing weights belong to this projection
+  bool weighs_inputs;
 };
 
 extern __shared__ __align__(1024) uint8_t grouped_memory[];
@@ -53,37 +70,36 @@ __device__ __forceinline__ void with_index(int index, const Visitor& visit) {
   }
 }
 
-struct ConsumerThread {
-  uint32_t index = fresh_thread_index() - kProducerThreads;
-
-  __device__ uint32_t warp() const { return index / kWarpSize; }
-  __device__ uint32_t lane() const { return index % kWarpSize; }
-};
-
 // One warp's place in a ring of buffers, each with a barrier for being full and one for being free.
 class BufferRing {
  public:
-  __device__ BufferRing(uint32_t barriers, int buffers) : barriers_(barriers), buffers_(buffers) {}
+  static __device__ BufferRing of_tasks(const GroupedPhase& phase) { return {phase, 0, kQueuedTasks}; }
+  static __device__ BufferRing of_boxes(const GroupedPhase& phase) { return {phase, 1, phase.box_buffers}; }
+  static __device__ BufferRing of_inputs(const GroupedPhase& phase) { return {phase, 2, phase.input_buffers}; }
 
   // A filling thread arrives twice: for its copies, and for its stores.
   __device__ void init(int filling_threads) const {
+#pragma unroll 1
     for (int buffer = 0; buffer < buffers_; ++buffer) {
-      init_barrier(smem_address(barriers_ + 16 * buffer), 2 * filling_threads);
-      init_barrier(smem_address(barriers_ + 16 * buffer + 8), kConsumerThreads);
+      init_barrier(barriers_ + 16 * buffer, 2 * filling_threads);
+      init_barrier(barriers_ + 16 * buffer + 8, kConsumerThreads);
     }
   }
 
   __device__ int buffer() const { return buffer_; }
-  __device__ void wait_until_full() const { wait_for_phase(full(), parity_); }
-  __device__ void wait_until_free() const { wait_for_phase(full() + 8, parity_ ^ 1); }
-  __device__ void mark_full() const { arrive_after_copies(full()), arrive(full()); }
-  __device__ void mark_free() const { arrive(full() + 8); }
-  __device__ void advance() {
+  __device__ uint32_t full_barrier() const { return barriers_ + 16 * buffer_; }
+  __device__ void wait_until_full() const { wait_for_phase(full_barrier(), parity_); }
+  __device__ void wait_until_free() const { wait_for_phase(full_barrier() + 8, parity_ ^ 1); }
+  __device__ void pass_as_full() { arrive_after_copies(full_barrier()), arrive(full_barrier()), pass(); }
+  __device__ void pass_as_free() { arrive(full_barrier() + 8), pass(); }
+  __device__ void pass() {
     if (++buffer_ == buffers_) buffer_ = 0, parity_ ^= 1;
   }
 
  private:
-  __device__ uint32_t full() const { return smem_address(barriers_ + 16 * buffer_); }
+  __device__ BufferRing(const GroupedPhase& phase, int index, int buffers)
+      : barriers_(smem_address(phase.tasks_offset + GroupedPhase::kBarriersOffset + 16 * kMostBuffers * index)),
+        buffers_(buffers) {}
 
   uint32_t barriers_;
   int buffers_;
@@ -91,29 +107,31 @@ class BufferRing {
   uint32_t parity_ = 0;
 };
 
-__device__ __forceinline__ uint32_t tasks_offset(const GroupedLaunch& launch) {
-  return launch.stages * launch.stage_bytes;
-}
-__device__ __forceinline__ BufferRing task_ring(const GroupedLaunch& launch) {
-  return {tasks_offset(launch) + kQueuedTasks * GroupedPlan::kTaskBytes, kQueuedTasks};
-}
-__device__ __forceinline__ BufferRing stage_ring(const GroupedLaunch& launch) {
-  return {tasks_offset(launch) + kQueuedTasks * (GroupedPlan::kTaskBytes + 16), launch.stages};
-}
-
 // A run of one group's tiles, in the queue: the first tile, and then a copy of the group's record.
-struct Task {
-  uint32_t offset;
+class Task {
+ public:
+  __device__ Task(const GroupedPhase& phase, const BufferRing& ring)
+      : offset_(phase.tasks_offset + ring.buffer() * GroupedPhase::kTaskBytes) {}
 
-  __device__ Task(const GroupedLaunch& launch, const BufferRing& ring)
-      : offset(tasks_offset(launch) + ring.buffer() * GroupedPlan::kTaskBytes) {}
-
-  __device__ int& first_tile() const { return smem<int>(offset); }
-  __device__ uint32_t record() const { return offset + 16; }
+  __device__ int& first_tile() const { return smem<int>(offset_); }
+  __device__ uint32_t record() const { return offset_ + 16; }
   __device__ const GroupHeader& group() const { return smem<GroupHeader>(record()); }
-  __device__ const GroupMember& member(int index) const {
-    return smem<GroupMember>(record() + group_record_bytes(index));
+  __device__ const GroupMember* members() const { return &smem<GroupMember>(record() + sizeof(GroupHeader)); }
+
+  // The shuffles tell the compiler that branches on these are uniform.
+  __device__ int pairs() const { return __shfl_sync(kAllLanes, group().size, 0); }
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_tile(const GroupedPhase& phase, const Visitor& visit) const {
+    int tile = __shfl_sync(kAllLanes, first_tile(), 0);
+    const int end = min(tile + phase.task_tiles, phase.tiles);
+#pragma unroll 1
+    do {
+      visit(tile);
+    } while (++tile < end);
   }
+
+ private:
+  uint32_t offset_;
 };
 
 }  // namespace wd::cuda

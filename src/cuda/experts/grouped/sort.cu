@@ -41,12 +41,32 @@ __device__ __forceinline__ void order_x(const ExpertsStep& step, const Sort& sor
     uint32_t values[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int column = column_in_widened_order(sort.bits, place + i);
+      const int column = column_at_place(sort.bits, place + i);
       values[i] = column < step.experts.hidden ? load_global(step.x.row<uint16_t>(token) + column) : 0;
     }
     const auto two = [&](int i) { return values[i] | values[i + 1] << 16; };
     *reinterpret_cast<uint4*>(sort.scratch.ordered_x.row<uint16_t>(token) + place) = {two(0), two(2), two(4), two(6)};
   }
+}
+
+// As ExpertsStep::expert_of() for pairs a block apart, with all of their loads in flight at once.
+template <class Id, int Count>
+__device__ __forceinline__ void find_experts(int (&experts)[Count], const ExpertsStep& step, const Sort& sort,
+                                             int first) {
+  Id ids[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const int pair = first + i * kThreads;
+    ids[i] = pair < step.pairs() ? 0 : -1;
+    if (pair < step.pairs() && step.ids.data != nullptr)
+      ids[i] = step.ids.row<Id>(sort.top_k.divide(pair))[sort.top_k.remainder(pair)];
+  }
+  if (step.experts.expert_map != nullptr && step.ids.data != nullptr) {
+#pragma unroll
+    for (Id& id : ids) id = id >= 0 && id < step.experts.expert_map_size ? step.experts.expert_map[id] : -1;
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) experts[i] = ids[i] >= 0 && ids[i] < step.experts.count ? int(ids[i]) : -1;
 }
 
 // The sum over the threads before this one. `total` is over all.
@@ -80,19 +100,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   release_next_kernel();
   if (blockIdx.x >= sort.sorting_blocks) return order_x(step, sort);
 
-  const auto expert_of = [&](int pair) {
-    return pair < step.pairs() ? step.expert_of(sort.top_k.divide(pair), sort.top_k.remainder(pair)) : -1;
-  };
   const int pair = blockIdx.x * kThreads + threadIdx.x;
-  const float weight = pair < step.pairs() ? step.weight_of(sort.top_k.divide(pair), sort.top_k.remainder(pair)) : 0;
+  const float weight = pair < step.pairs() ? step.input_weight(sort.top_k.divide(pair), sort.top_k.remainder(pair)) : 0;
   constexpr int kInFlight = 8;
   int expert = -1;
   int rank = 0;
 #pragma unroll 1
   for (int first = 0; first < sort.sorting_blocks; first += kInFlight) {
     int experts[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) experts[i] = expert_of((first + i) * kThreads + threadIdx.x);
+    if (step.ids.dtype == WD_I64) {
+      find_experts<int64_t>(experts, step, sort, first * kThreads + threadIdx.x);
+    } else {
+      find_experts<int32_t>(experts, step, sort, first * kThreads + threadIdx.x);
+    }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (experts[i] < 0) continue;
@@ -110,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int groups = ceil_div<uint32_t>(pairs, sort.group_pairs);
   int all_groups = 0;
   const ExpertGroups mine{block_sum_before(groups, all_groups),
-                          int(round_up(ceil_div<uint32_t>(pairs, max(groups, 1)), 32U))};
+                          int(round_up(ceil_div<uint32_t>(pairs, max(groups, 1)), uint32_t{kGroupWidthStep}))};
   groups_of[threadIdx.x] = mine;
   if (blockIdx.x == 0) write_headers(sort, mine, groups, pairs, all_groups);
   __syncthreads();
@@ -124,8 +144,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void launch_sort(Launcher& launcher, const ExpertsStep& step, const GroupedPlan& plan, const GroupedScratch& scratch,
-                 bool orders_x) {
+void launch_sort(Launcher& launcher, const GroupedStep& experts, bool orders_x) {
+  const auto& [step, plan, scratch] = experts;
   const Sort sort{.scratch = scratch,
                   .top_k = plan.top_k,
                   .row_octets = FastDivisor::of(round_up(step.experts.hidden, kGroupedStepColumns) / 8),

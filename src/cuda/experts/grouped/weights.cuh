@@ -1,45 +1,30 @@
-// A consumer warp's 16 rows of a tile, from their codes in a stage to BF16 in its registers. Quad q holds row q of each
-// half, and in a step of 32 columns each of its lanes widens an octet of both.
+// A consumer warp's 16 rows of a tile, from their codes in the ring of boxes to BF16 in its registers. It has two
+// octets of rows: one of each half where those are gate and up. Quad q holds a row of both, and in a step of 32 columns
+// each of its lanes widens eight columns of them.
 #pragma once
 
-#include <climits>
-
-#include "cuda/experts/grouped/queue.cuh"
-#include "format/widen.h"
+#include "cuda/experts/grouped/exceptions.cuh"
 
 namespace wd::cuda {
 
-// Walks over the exceptions of one row of packed BF16, by rising column.
-class ExceptionCursor {
- public:
-  __device__ __forceinline__ void start(const Exceptions& exceptions, ExceptionRecord record) {
-    next_ = record.second;
-    left_ = record.listed() == 0 ? kInRecord : int(record.listed_within(exceptions.list_size));
-    entry_ = record.first;
-    if (left_ != kInRecord || entry_ == 0) advance(exceptions);
-  }
+// A consumer thread's rows.
+template <int Bits>
+struct ThreadRows {
+  const GroupedPhase& phase;
+  uint32_t thread = fresh_thread_index() - kProducerThreads;
 
-  __device__ __forceinline__ void advance(const Exceptions& exceptions) {
-    if (left_ == kInRecord) {
-      entry_ = next_;
-      next_ = 0;
-    } else {
-      entry_ = left_ == 0 ? 0 : load_global(exceptions.list + next_++);
-      left_ = max(left_ - 1, 0);
-    }
+  __device__ uint32_t lane() const { return thread % kWarpSize; }
+  __device__ uint32_t octet_in_box(int which) const {
+    return phase.gated() ? thread / kWarpSize + which * kGroupedHalfRows / 8 : thread / kWarpSize * 2 + which;
   }
-
-  // Among the matrix's own columns: one of an earlier shard is negative.
-  __device__ int column(const Exceptions& exceptions) const {
-    return entry_ == 0 ? INT_MAX : int(entry_ >> 16) - int(exceptions.first_column);
+  // Two neighbouring quads have neurons that down wants side by side.
+  __device__ uint32_t row_in_octet(uint32_t quad) const {
+    return Bits == 4 && phase.rows != TileRows::kDown ? quad / 2 + quad % 2 * 4 : quad;
   }
-  __device__ uint32_t bits() const { return entry_ & 0xffffU; }
-
- private:
-  static constexpr int kInRecord = -1;
-  uint32_t entry_;
-  uint32_t next_;
-  int left_;
+  __device__ uint32_t row_in_box(int which) const { return 8 * octet_in_box(which) + row_in_octet(lane() / 4); }
+  __device__ int octet_start(int tile, int which) const {
+    return phase.first_row(tile, 0) + 8 * int(octet_in_box(phase.gated() ? 0 : which));
+  }
 };
 
 // What turns a row's sum into its result.
@@ -50,112 +35,111 @@ struct RowExtras {
 
 template <class Codec>
 class WarpWeights {
- public:
-  __device__ WarpWeights(const GroupedPhase& phase, const GroupedStage& stage, int expert, int tile)
-      : phase_(phase), stage_(stage) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Matrix& matrix = phase.halves[half];
-      const int row = min(max(phase.row_at(kBits, tile, thread_.warp(), half, thread_.lane() / 4), 0), matrix.rows - 1);
-      scale_skew_[half] = reinterpret_cast<uintptr_t>(matrix.scale_row(expert, row));
-      bias_skew_[half] = reinterpret_cast<uintptr_t>(matrix.bias.at(expert, row)) % 4;
-      zero_point_nibble_[half] = row % 8;
-    }
-  }
-
-  // The first stage brings what holds for the whole row.
-  __device__ __forceinline__ void read_extras(uint32_t base, RowExtras (&extras)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Matrix& matrix = phase_.halves[half];
-      const uint32_t place = metadata(base, half);
-      extras[half] = {kShrink, 0};
-      if (matrix.global_scales.data != nullptr) extras[half].factor *= smem<float>(place + stage_.global_scale());
-      if (matrix.bias.data != nullptr)
-        extras[half].bias = load_real(&smem<uint8_t>(place + stage_.bias() + bias_skew_[half]), matrix.bias_dtype);
-      if constexpr (Codec::kExceptions) {
-        const int scale = row_scale_[half] = smem<uint8_t>(place + scale_skew_[half] % 4);
-        if (scale < kLeastFoldedScale) extras[half].factor *= e8m0_to_float(scale + 127 - kLeastFoldedScale);
-        row_operand_[half] = (min(max(scale, kLeastFoldedScale), kMostFoldedScale) + 112) * 0x00800080U;
-        const uint32_t record = place + stage_.second_field;
-        cursors_[half].start(matrix.exceptions, {smem<uint32_t>(record), smem<uint32_t>(record + 4)});
-      }
-    }
-    if constexpr (Codec::kExceptions) find_next_patch();
-  }
-
-  __device__ __forceinline__ void enter_stage(uint32_t base, int column) {
-    codes_ = smem_address(base + stage_.weights + (16 * thread_.warp() + thread_.lane() % 16) * stage_.pitch +
-                          thread_.lane() / 16 * 16);
-    const int first = phase_.block_at(column);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      scales_[half] = metadata(base, half) + (scale_skew_[half] + first * scale_bytes()) % 4 - first * scale_bytes();
-      zero_points_[half] = metadata(base, half) + stage_.second_field - 4 * first + zero_point_nibble_[half] / 2;
-    }
-  }
-
-  template <int Steps>
-  struct Codes {
-    uint32_t words[Steps][2][Widen<typename Codec::Element>::kWords];
-    uint32_t operands[Steps];
-  };
-
-  // Reads the stage's next steps, which start at `column`. This is apart from their widening, to hide its latency.
-  template <int Steps>
-  __device__ __forceinline__ Codes<Steps> fetch(int column) {
-    Codes<Steps> codes;
-    load_codes(codes.words);
-#pragma unroll
-    for (int step = 0; step < Steps; ++step) codes.operands[step] = operands_at(column + step * kGroupedStepColumns);
-    return codes;
-  }
-
-  template <int Steps>
-  __device__ __forceinline__ void widen(Bf16Pairs (&weights)[Steps][2], Codes<Steps> codes, int column) {
-    auto& [words, operands] = codes;
-    if constexpr (kScalesArePowers) {
-      if (!__all_sync(kAllLanes, Widener::are_small_powers(operands[0] | operands[Steps - 1]))) {
-#pragma unroll
-        for (int i = 0; i < 2 * Steps; ++i)
-          weights[i / 2][i % 2] = Widener::octet_with_power(words[i / 2][i % 2], operands[i / 2] >> i % 2 * 16 & 0xffU);
-        return;
-      }
-#pragma unroll
-      for (uint32_t& pair : operands) pair = Widener::operands_with_small_powers(pair);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * Steps; ++i) {
-      const uint32_t operand = Codec::kExceptions ? row_operand_[i % 2] : doubled_half(operands[i / 2], i % 2);
-      weights[i / 2][i % 2] = Widener::octet(words[i / 2][i % 2], operand);
-      NanWatch<Element> watch;
-      watch.look_at(words[i / 2][i % 2]);
-      watch.spoil(weights[i / 2][i % 2]);
-    }
-    if constexpr (Codec::kExceptions) {
-      static_assert(Steps == 1);
-      if (next_patch_ < column + kGroupedStepColumns) patch(weights[0], column);
-    }
-  }
-
-  // The scales of the span that starts at `column`, in a format whose scales multiply the sums.
-  __device__ __forceinline__ void read_scales(float (&scales)[2], int column) const {
-    const wd_dtype dtype = scale_dtype_of<Codec>(phase_.halves[0]);
-    const int offset = block_at(column) * scale_bytes();
-    const auto read = [&]<class Stored>(Stored, wd_dtype known) {
-      for (int half = 0; half < 2; ++half) scales[half] = decode_bits(smem<Stored>(scales_[half] + offset), known);
-    };
-    if (dtype == WD_F32) return read(uint32_t{}, WD_F32);
-    if (dtype == WD_BF16) return read(uint16_t{}, WD_BF16);
-    if (dtype == WD_F16) return read(uint16_t{}, WD_F16);
-    read(uint8_t{}, WD_E8M0);
-  }
-
- private:
   using Element = typename Codec::Element;
   using Widener = Widen<Element>;
   static constexpr int kBits = Element::kBits;
   static constexpr int kWords = Widener::kWords;
+
+ public:
+  // The codes of some steps, with what widens them, and the scales that their sums then need.
+  template <int Steps>
+  struct Codes {
+    uint32_t words[Steps][2][kWords];
+    uint32_t operands[Steps];  // for both rows
+    float scales[Steps][2];
+  };
+
+  // Waits for the tile's first box, which brings what holds for whole rows.
+  __device__ __forceinline__ WarpWeights(const GroupedPhase& phase, BufferRing& boxes, int expert, int tile,
+                                         RowExtras (&extras)[2])
+      : phase_(phase), boxes_(boxes), packed_(phase) {
+    const ThreadRows<kBits> rows{phase};
+    const uint32_t loaded = rows.row_in_octet(rows.lane() % 8);
+    lane_codes_ = smem_address((8 * rows.octet_in_box(rows.lane() / 8 % 2) + loaded) * kSwizzleBytes +
+                               (rows.lane() / 16 ^ loaded) * 16);
+    nibble_ = rows.row_in_octet(rows.lane() / 4);
+    boxes.wait_until_full();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Matrix& matrix = phase.halves[which];
+      const int row = rows.octet_start(tile, which) + nibble_;
+      row_metadata_[which] = rows.row_in_box(which) * phase.metadata.pitch;
+      zero_points_[which] =
+          phase.metadata.zero_points + rows.octet_in_box(which) * phase.metadata.zero_point_pitch + nibble_ / 2;
+      scale_skew_[which] = reinterpret_cast<uintptr_t>(matrix.scale_row(expert, row));
+      const uint32_t place = metadata() + row_metadata_[which];
+      extras[which] = {kShrink, 0};
+      if (phase.has_extras) {
+        if (matrix.global_scales.data != nullptr) extras[which].factor *= smem<float>(place + phase.metadata.extras);
+        const uint32_t skew = reinterpret_cast<uintptr_t>(matrix.bias.at(expert, row)) % 4;
+        if (matrix.bias.data != nullptr)
+          extras[which].bias = load_real(&smem<uint8_t>(place + phase.metadata.extras + 4 + skew), matrix.bias_dtype);
+      }
+      if constexpr (Codec::kExceptions) {
+        const bool exists = uint32_t(row) < uint32_t(matrix.rows);
+        const uint32_t record = place + phase.metadata.exceptions;
+        packed_.start(which, exists ? smem<uint8_t>(place + scale_skew_[which] % 4) : 127,
+                      exists ? ExceptionRecord{smem<uint32_t>(record), smem<uint32_t>(record + 4)} : ExceptionRecord{});
+        extras[which].factor *= packed_.factor(which);
+      }
+    }
+  }
+
+  // Reads the next steps, which start at `column`, and frees each box that it is done with.
+  template <int Steps>
+  __device__ __forceinline__ Codes<Steps> fetch(uint32_t column) {
+    Codes<Steps> codes;
+    const uint32_t first_byte = column / (Steps * kGroupedStepColumns) * (16 * Steps * kWords);
+    const bool last = column + Steps * kGroupedStepColumns >= uint32_t(phase_.columns);
+#pragma unroll
+    for (int vector = 0; vector < Steps * kWords; vector += 2) {
+      // Only packed steps run on from one box into the next.
+      const bool starts = vector == 0;
+      const bool ends = vector + 2 == Steps * kWords;
+      const uint32_t byte = (first_byte + 16 * vector) % kSwizzleBytes;
+      if ((starts || Codec::kExceptions) && byte == 0) boxes_.wait_until_full();
+      if (starts) read_metadata(codes, column);
+      uint32_t loaded[4];
+      load_matrices(loaded, (lane_codes_ ^ byte) + boxes_.buffer() * kWeightBoxBytes);
+      for (int i = 0; i < 4; ++i) codes.words[(vector + i / 2) / kWords][i % 2][(vector + i / 2) % kWords] = loaded[i];
+      if (((ends || Codec::kExceptions) && byte == kSwizzleBytes - 32) || (ends && last)) {
+        fence_async_proxy_shared();  // before TMA overwrites it
+        boxes_.pass_as_free();
+      }
+    }
+    return codes;
+  }
+
+  // Widens Count of those steps, from step First on.
+  template <int First, int Count, int Steps>
+  __device__ __forceinline__ void widen(Bf16Pairs (&weights)[Count][2], const Codes<Steps>& codes, int column) {
+    if constexpr (kScalesArePowers) {
+      uint32_t all = 0;
+      for (int step = First; step < First + Count; ++step) all |= codes.operands[step];
+      if (!__all_sync(kAllLanes, Widener::are_small_powers(all)))
+        return widen_with_large_powers<First>(weights, codes, column);
+    }
+#pragma unroll
+    for (int step = 0; step < Count; ++step) {
+      uint32_t operands = codes.operands[First + step];
+      if constexpr (kScalesArePowers) operands = Widener::operands_with_small_powers(operands);
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        const auto& words = codes.words[First + step][which];
+        weights[step][which] =
+            Widener::octet(words, Codec::kExceptions ? packed_.operand(which) : doubled_half(operands, which));
+        NanWatch<Element> watch;
+        watch.look_at(words);
+        watch.spoil(weights[step][which]);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < Count && Codec::kExceptions; ++step)
+      packed_.patch(weights[step], column + (First + step) * kGroupedStepColumns);
+  }
+
+ private:
+  static constexpr int kBoxColumns = kSwizzleBytes * 8 / kBits;
 
   // An E2M1 code times its scale is exact in BF16, so those scales ride in the widening.
   static constexpr bool kScalesOperand = std::is_same_v<Element, E2m1Element>;
@@ -163,104 +147,77 @@ class WarpWeights {
   static constexpr float kShrink =
       kScalesArePowers ? Widen<E2m1Element>::kPowerShrink : (kScalesOperand ? Widen<E2m1Element>::kShrink : 1);
 
-  // So does a packed row's, which gives back the very BF16 weights, with room for the exceptions among them. Beyond
-  // these scales the operand would overflow, or the weights underflow.
-  static constexpr int kLeastFoldedScale = 15;
-  static constexpr int kMostFoldedScale = 142;
+  __device__ uint32_t metadata() const { return phase_.metadata_offset + boxes_.buffer() * phase_.metadata.bytes; }
 
-  __device__ int scale_bytes() const { return dtype_bytes(scale_dtype_of<Codec>(phase_.halves[0])); }
-  __device__ uint32_t metadata(uint32_t base, int half) const {
-    return base + stage_.metadata + (16 * thread_.warp() + 8 * half + thread_.lane() / 4) * stage_.metadata_pitch;
-  }
-
-  // A row's last turn may run past its end, and must not take what lies there for a scale.
-  __device__ int block_at(int column) const {
-    if constexpr (kScalesOperand) {
-      return min(column / uint32_t{Codec::kSpan}, phase_.last_block);
-    } else {
-      return min(phase_.block_at(column), phase_.last_block);
-    }
-  }
-
+  // A row's last steps may lie past its end, where a stale byte must not count as a scale: it could be NaN.
   template <int Steps>
-  __device__ __forceinline__ void load_codes(uint32_t (&words)[Steps][2][kWords]) {
-    constexpr int kVectors = Steps * kWords;
-#pragma unroll
-    for (int vector = 0; vector + 1 < kVectors; vector += 2) {
-      uint32_t loaded[4];
-      load_matrices(loaded, codes_ + 16 * vector);
-      for (int i = 0; i < 4; ++i) words[(vector + i / 2) / kWords][i % 2][(vector + i / 2) % kWords] = loaded[i];
-    }
-    if constexpr (kVectors % 2 == 1) {
-      uint32_t loaded[2];
-      load_matrices(loaded, codes_ + 16 * (kVectors - 1));
-      for (int half = 0; half < 2; ++half) words[Steps - 1][half][kWords - 1] = loaded[half];
-    }
-    codes_ += 16 * kVectors;
-  }
-
-  // Both halves' operands for the lane's octet of a step. Powers of two stay as they are stored.
-  __device__ __forceinline__ uint32_t operands_at(int column) const {
+  __device__ __forceinline__ void read_metadata(Codes<Steps>& codes, uint32_t column) const {
+    for (uint32_t& operands : codes.operands) operands = Widener::kOperand;
     if constexpr (kScalesOperand) {
-      const int block = block_at(kScalesArePowers ? column : column + thread_.lane() % 4 * 8);
-      const uint32_t scales = smem<uint8_t>(scales_[0] + block) + (uint32_t{smem<uint8_t>(scales_[1] + block)} << 16);
-      return kScalesArePowers ? scales : Widener::operands_with_scales(scales);
-    } else if constexpr (Codec::kZeroPoints) {
-      const auto nibble = [&](int half) {
-        return smem<uint8_t>(zero_points_[half] + 4 * block_at(column)) >> zero_point_nibble_[half] % 2 * 4 & 15U;
-      };
-      return Widener::operands_with_zero_points(nibble(0) + (nibble(1) << 16));
-    } else {
-      return Widener::kOperand;
+      const uint32_t lane_column = kScalesArePowers ? 0 : lane_index() % 4 * 8;
+      const uint32_t first = metadata() + (column % kBoxColumns + lane_column) / Codec::kSpan;
+#pragma unroll
+      for (int step = 0; step < Steps; ++step) {
+        const auto scale = [&](int which) -> uint32_t {
+          return smem<uint8_t>(first + row_metadata_[which] + scale_skew_[which] % 4 +
+                               step * kGroupedStepColumns / Codec::kSpan);
+        };
+        const uint32_t both = scale(0) + (scale(1) << 16);
+        const bool inside = int(column + lane_column) + step * kGroupedStepColumns < phase_.columns;
+        codes.operands[step] = kScalesArePowers ? both : Widener::operands_with_scales(inside ? both : 0);
+      }
+    } else if constexpr (loop_of<Codec>().scales_sums) {
+      const wd_dtype dtype = scale_dtype_of<Codec>(phase_.halves[0]);
+      if (dtype == WD_F32) return read_scales<uint32_t>(codes, column, WD_F32);
+      if (dtype == WD_BF16) return read_scales<uint16_t>(codes, column, WD_BF16);
+      if (dtype == WD_F16) return read_scales<uint16_t>(codes, column, WD_F16);
+      read_scales<uint8_t>(codes, column, WD_E8M0);
     }
   }
 
-  // The first column at which any of the warp's rows needs more than the widening.
-  __device__ __forceinline__ void find_next_patch() {
-    const bool has_large_scale = max(row_scale_[0], row_scale_[1]) > kMostFoldedScale;
-    const int next =
-        min(cursors_[0].column(phase_.halves[0].exceptions), cursors_[1].column(phase_.halves[1].exceptions));
-    next_patch_ = __reduce_min_sync(kAllLanes, has_large_scale ? 0 : next);
-  }
-
-  __device__ __forceinline__ void patch(Bf16Pairs (&weights)[2], int column) {
+  template <class Stored, int Steps>
+  __device__ __forceinline__ void read_scales(Codes<Steps>& codes, uint32_t column, wd_dtype dtype) const {
+    const int first = phase_.block_at(column - column % kBoxColumns);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Exceptions& exceptions = phase_.halves[half].exceptions;
-      const int scale = row_scale_[half];
-      const auto power = [](int exponent) { return (127 + exponent) * 0x00800080U; };
-      if (scale > kMostFoldedScale) {
-        const uint32_t rest = scale == 255 ? 0x7fc07fc0U : power(scale - kMostFoldedScale);
-        for (uint32_t& pair : weights[half].pair) pair = multiply_pairs(pair, rest);
+    for (int step = 0; step < Steps; step += Codec::kSpan / kGroupedStepColumns) {
+      const int block = Codec::kSpan == kBoxColumns
+                            ? 0
+                            : min(phase_.block_at(column + step * kGroupedStepColumns), phase_.last_block) - first;
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        const uint32_t skew = sizeof(Stored) == 4 ? 0 : (scale_skew_[which] + first * sizeof(Stored)) % 4;
+        codes.scales[step][which] =
+            decode_bits(smem<Stored>(metadata() + row_metadata_[which] + skew + block * sizeof(Stored)), dtype);
       }
-#pragma unroll 1
-      for (; cursors_[half].column(exceptions) < column + kGroupedStepColumns; cursors_[half].advance(exceptions)) {
-        const int at = cursors_[half].column(exceptions) - column;
-        const uint32_t addend = cursors_[half].bits() << (at & 1) * 16;
-        const int index = column < int(exceptions.columns) ? (at >> 1) - int(thread_.lane() % 4 * 4) : -1;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          uint32_t& pair = weights[half].pair[i];
-          if (i == index) pair = fma_pairs(addend, power(max(kLeastFoldedScale - scale, 0)), pair);
-        }
+      if constexpr (Codec::kZeroPoints) {
+        const auto both = [&](int which) -> uint32_t {
+          return smem<uint8_t>(metadata() + zero_points_[which] + 4 * block);
+        };
+        codes.operands[step] =
+            Widener::operands_with_zero_points((both(0) + (both(1) << 16)) >> nibble_ % 2 * 4 & 0x000f000fU);
       }
     }
-    find_next_patch();
+  }
+
+  template <int First, int Count, int Steps>
+  __device__ __forceinline__ void widen_with_large_powers(Bf16Pairs (&weights)[Count][2], const Codes<Steps>& codes,
+                                                          int column) const {
+#pragma unroll
+    for (int i = 0; i < 2 * Count; ++i) {
+      const int step = First + i / 2;
+      const uint32_t powers = column + step * kGroupedStepColumns < phase_.columns ? codes.operands[step] : 0;
+      weights[i / 2][i % 2] = Widener::octet_with_power(codes.words[step][i % 2], powers >> i % 2 * 16 & 0xffU);
+    }
   }
 
   const GroupedPhase& phase_;
-  const GroupedStage& stage_;
-  const ConsumerThread thread_;
-  uint32_t scale_skew_[2];  // the low bits of an address, which say where in its word a value lies
-  uint32_t bias_skew_[2];
-  uint32_t zero_point_nibble_[2];
-  uint32_t codes_;
-  uint32_t scales_[2];  // where block 0's would be
+  BufferRing& boxes_;
+  uint32_t lane_codes_;  // in the first box
+  uint32_t nibble_;      // the row's place in its octet
+  uint32_t row_metadata_[2];
   uint32_t zero_points_[2];
-  int row_scale_[2];
-  uint32_t row_operand_[2];
-  ExceptionCursor cursors_[2];
-  int next_patch_;
+  uint32_t scale_skew_[2];  // the low bits of the row's first scale's address, which say where in its word that lies
+  PackedRows packed_;
 };
 
 }  // namespace wd::cuda

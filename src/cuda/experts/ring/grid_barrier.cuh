@@ -27,7 +27,7 @@ class GridBarrier {
   __device__ __forceinline__ void wait_until_prepared() const {
 #pragma unroll 1
     for (int first = 0; first < plan_.preparing_blocks; first += kWarpSize) {
-      const uint64_t* flag = signals().prepared + min(first + lane_index(), plan_.preparing_blocks - 1);
+      const uint64_t* flag = signals().prepared + min(first + int(fresh_lane_index()), plan_.preparing_blocks - 1);
       uint64_t value;
       do {
         asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");

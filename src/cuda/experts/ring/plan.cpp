@@ -33,9 +33,8 @@ constexpr int kFourBitInputPercent = 12;  // warpgroups that share a stage leave
 // Whether a tensor map can describe the matrix, and no warp's quarter of a unit starts inside a span of columns.
 bool is_readable(const Matrix& matrix, const FormatInfo& format) {
   const int span = std::min(format.span, unit_columns(format.bits) / kWarpgroupWarps);
-  return rows_are_wide(matrix, format.bits) && matrix.columns % kRingStepColumns == 0 &&
-         matrix.weights.expert_stride >= matrix.weights.row_stride * (matrix.rows - 1) + 1 &&
-         matrix.weights.expert_stride < int64_t{1} << 40 && (span == 0 || matrix.column_offset % span == 0);
+  return fits_tensor_map(matrix, format.bits) && matrix.columns % kRingStepColumns == 0 &&
+         (span == 0 || matrix.column_offset % span == 0);
 }
 
 struct Planner {
@@ -188,7 +187,7 @@ RingScratch RingScratch::of(const ExpertsStep& step, Workspace& workspace) {
 }
 
 const char* ring_obstacle(const Experts& experts, const GpuFacts& gpu) {
-  if (gpu.code_version < 90 || gpu.code_version >= 120) return "the ring is not in the code that this GPU runs";
+  if (!has_tma(gpu.code_version)) return "the ring is not in the code that this GPU runs";
   if (gpu.shared_bytes_per_block < kLeastSharedBytes || gpu.multiprocessors > kMostRingBlocks)
     return "the ring needs 200 KiB of shared memory a block, and at most 255 multiprocessors";
   const FormatInfo& format = format_info(experts.format);

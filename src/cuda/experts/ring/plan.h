@@ -10,7 +10,7 @@
 #include "ops/moe/views.h"
 #include "ops/workspace.h"
 
-// Code for sm_120 leaves the ring out: those cards lack the shared memory for it, and their driver emulates its copies.
+// As has_tma(), for the preprocessor.
 #if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
 #define WD_HAS_RING
 #endif

@@ -4,9 +4,9 @@
 //   scheduler  ->  loaders  ->  four warpgroups  ->  neurons  |  the same for down  ->  pair outputs  |  y
 //
 // At each bar a block needs the others' results. Where they might not all run at once, each bar ends a launch.
-#include "cuda/experts/combine.cuh"
 #include "cuda/experts/launch.h"
 #include "cuda/experts/ring/codec.h"
+#include "cuda/experts/ring/combine.cuh"
 #include "cuda/experts/ring/inputs.cuh"
 #include "cuda/experts/ring/weight_maps.h"
 #include "ops/moe/block.h"
@@ -18,6 +18,8 @@
 
 namespace wd::cuda {
 namespace {
+
+constexpr int kCombineWarps = 8;
 
 #ifdef WD_HAS_RING
 constexpr int kPrefetchPauseNanoseconds = 500;
@@ -50,23 +52,6 @@ __device__ __forceinline__ void feed_ring(const ExpertsStep& step, const RingPla
   __nanosleep(kPrefetchPauseNanoseconds);
   l2_prefetch.ask();
   load_inputs<kBits>(step, plan, table);
-}
-
-// The whole grid adds up the pair outputs. Neighbouring warps are in different blocks.
-__device__ __forceinline__ void combine(const ExpertsStep& step, const Rows& pair_outputs, const RingTable& table) {
-  const auto counts = [&](int token, int slot) { return table.pair_experts()[token * step.top_k + slot] >= 0; };
-  const uint32_t vectors = step.experts.hidden / 4;
-  const uint32_t first = (threadIdx.x / kWarpSize * gridDim.x + blockIdx.x) * kWarpSize + lane_index();
-#pragma unroll 1
-  for (uint32_t item = first; item < step.tokens * vectors; item += gridDim.x * blockDim.x) {
-    const int token = item / vectors;
-    const int column = item % vectors * 4;
-    float4 sum = sum_pair_outputs(pair_outputs, step.top_k, token, column, counts);
-    // This code runs once, so fetching it takes longer than a loop does.
-#pragma unroll 1
-    for (int i = 0; i < 4; ++i, sum = {sum.y, sum.z, sum.w, 0}) step.store_output(token, column + i, sum.x);
-    discard_pair_outputs(pair_outputs, step.top_k, token, column);
-  }
 }
 
 template <class Codec>
@@ -107,7 +92,8 @@ __device__ __forceinline__ void run_ring(const ExpertsStep& step, const RingPlan
     __syncthreads();
     if (warp_index() == 0) GridBarrier(plan).sync_last();
     __syncthreads();
-    combine(step, plan.scratch.pair_outputs, table);
+    combine_workspace(step, plan.scratch.pair_outputs,
+                      [&](int token, int slot) { return table.pair_experts()[token * step.top_k + slot] >= 0; });
   }
 }
 #endif
@@ -126,6 +112,13 @@ __global__ void __launch_bounds__(kReorderingWarps* kWarpSize)
   wait_for_earlier_kernels();
   release_next_kernel();
   reorder_x(step, plan, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
+}
+
+__global__ void __launch_bounds__(kCombineWarps* kWarpSize)
+    ring_combine(const __grid_constant__ ExpertsStep step, const Rows pair_outputs) {
+  wait_for_earlier_kernels();
+  release_next_kernel();
+  combine_workspace(step, pair_outputs, [&](int token, int slot) { return step.expert_of(token, slot) >= 0; });
 }
 
 }  // namespace
@@ -148,7 +141,8 @@ void launch(Launcher& launcher, ExpertsStep step, RingPlan plan, Workspace& work
     plan.launch = RingLaunch::kDown;
     plan.l2_prefetch = {};
     launcher.launch(ring_experts<Codec>, grid, step, plan, maps);
-    launch_combine(launcher, step, plan.scratch.pair_outputs);
+    const int blocks = ceil_div(step.tokens * step.experts.hidden / 4, kCombineWarps * kWarpSize);
+    launcher.launch(ring_combine, {dim3(blocks), kCombineWarps}, step, plan.scratch.pair_outputs);
   });
 }
 

@@ -1,0 +1,96 @@
+// y[token] is the weighted sum of its pairs' outputs, in slot order. A thread owns four outputs: two neighbours, and
+// the two that lie eight further on.
+#include "cuda/experts/grouped/launch.h"
+#include "cuda/ptx/portable.cuh"
+
+namespace wd::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kInFlight = 8;
+
+struct Combine {
+  Rows pair_outputs;
+  int padded_columns;
+  Rows shared_outputs;  // optional, and laid out alike
+  Rows shared_weights;
+};
+
+__device__ __forceinline__ float4 load_four(const Rows& rows, int row, int place) {
+  return *reinterpret_cast<const float4*>(rows.row<float>(row) + place);
+}
+
+__device__ __forceinline__ void store_two(const ExpertsStep& step, int token, int column, float low, float high) {
+  if (column >= step.experts.hidden) return;
+  if (step.y.dtype == WD_BF16 && step.addend.data == nullptr &&
+      reinterpret_cast<uintptr_t>(step.y.at(token, 0)) % 4 == 0) {
+    *reinterpret_cast<uint32_t*>(step.y.at(token, column)) = float_to_bf16(low) | uint32_t{float_to_bf16(high)} << 16;
+  } else {
+    step.store_output(token, column, low);
+    step.store_output(token, column + 1, high);
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    combine_pairs(const __grid_constant__ ExpertsStep step, const __grid_constant__ Combine combine) {
+  // The routing is final by now, since this kernel follows one that has read it.
+  const int token = blockIdx.y;
+  const int slot = min(lane_index(), step.top_k - 1);
+  const float lane_weight = step.output_weight(token, slot);
+  const uint32_t chosen = __ballot_sync(kAllLanes, lane_index() == slot && step.expert_of(token, slot) >= 0);
+  const float shared_weight = combine.shared_weights.data == nullptr ? 1.0F : combine.shared_weights.load(token, 0);
+  wait_for_earlier_kernels();
+  release_next_kernel();
+
+  const int place = (blockIdx.x * blockDim.x + threadIdx.x) * 4;
+  const bool inside = place < combine.padded_columns;
+  const float4 shared =
+      inside && combine.shared_outputs.data != nullptr ? load_four(combine.shared_outputs, token, place) : float4{};
+  float4 sum{};
+#pragma unroll 1
+  for (int first = 0; first < step.top_k; first += kInFlight) {
+    float4 outputs[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (inside && (chosen >> (first + i) & 1) != 0)
+        outputs[i] = load_four(combine.pair_outputs, token * step.top_k + first + i, place);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float w = __shfl_sync(kAllLanes, (chosen >> lane_index() & 1) != 0 ? lane_weight : 0.0F, first + i);
+      sum = {fmaf(w, outputs[i].x, sum.x), fmaf(w, outputs[i].y, sum.y), fmaf(w, outputs[i].z, sum.z),
+             fmaf(w, outputs[i].w, sum.w)};
+    }
+  }
+  __syncwarp();
+  if (!inside) return;
+  if (combine.shared_outputs.data != nullptr) {
+    const auto with = [&](float routed, float value) { return routed + __fmul_rn(shared_weight, value); };
+    sum = {with(sum.x, shared.x), with(sum.y, shared.y), with(sum.z, shared.z), with(sum.w, shared.w)};
+  }
+  const int column = (place & -16) + place % 16 / 2;
+  store_two(step, token, column, sum.x, sum.z);
+  store_two(step, token, column + 8, sum.y, sum.w);
+
+  // Nothing reads those lines again, and writing them back to memory would slow whatever runs next.
+  if (reinterpret_cast<uintptr_t>(combine.pair_outputs.data) % 128 != 0) return;
+#pragma unroll 1
+  for (int i = lane_index() % 8; i < step.top_k; i += 8)
+    discard_line(combine.pair_outputs.row<float>(token * step.top_k + i) + (place & -32));
+}
+
+}  // namespace
+
+void launch_combine(Launcher& launcher, const GroupedStep& routed, const GroupedStep* shared) {
+  ExpertsStep step = routed.step;
+  Combine combine{routed.scratch.pair_outputs, routed.plan.down.padded_rows, {}, {}};
+  if (shared != nullptr) {
+    step.addend = {};
+    combine.shared_outputs = shared->scratch.pair_outputs;
+    if (!shared->step.experts.weight_on_input) combine.shared_weights = shared->step.routing_weights;
+  }
+  const Grid grid{dim3(ceil_div(combine.padded_columns, 4 * kWarps * kWarpSize), step.tokens), kWarps};
+  launcher.launch(combine_pairs, grid, step, combine);
+}
+
+}  // namespace wd::cuda
