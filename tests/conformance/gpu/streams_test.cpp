@@ -82,6 +82,7 @@ TEST_P(Streams, GridNeedNotBeResident) {
 TEST_P(Streams, PlannersOwnChoiceIsRight) {
   Variant chosen = invariant(variant());
   chosen.kernel = WD_KERNEL_AUTO;
+  chosen.tuning = nullptr;
   chosen.plans = "*";
   for (const int width : {32, 256}) {
     const Runner runner(chosen, Layer(ExpertsSpec{.hidden = width, .intermediate = width}));

@@ -21,14 +21,14 @@ class Consumer {
         if ((band.ended_rounds >> round & 1) != 0) arrive_at_threads(kNeuronsBarrier + round, kNeuronsThreads);
       }
       if (band.kind == kEndStage) return;
-      if (band.turn_of(warp()) >= band.warps) {
+      if (band.turn_of(warp_) >= band.warps) {
         queue_.pass();
         continue;
       }
-      const int pairs = ConsumerSeat{warp(), 0}.pairs(band, kMostPairs);
+      const int pairs = ConsumerSeat{warp_, 0}.pairs(band, kMostPairs);
       if (!Codec::kExceptions && band.owner == kLoneWarp) {
         queue_.wait_until_full();
-        serve_alone<Codec>(step_, plan_, table_, band, queue_.span(), band.turn_of(warp()));
+        serve_alone<Codec>(step_, plan_, table_, band, queue_.span(), band.turn_of(warp_));
         queue_.release();
       } else if (plan_.phases[band.kind].tiles == 1) {
         serve<1, 1>(band);
@@ -43,12 +43,6 @@ class Consumer {
   }
 
  private:
-  // MXFP8's loop has no register left to keep it in.
-  __device__ __forceinline__ uint32_t warp() const {
-    if (Codec::Element::kBits != 8 || Codec::kSpan != 32) return warp_;
-    return __shfl_sync(kAllLanes, fresh_thread_index() / kWarpSize, 0);
-  }
-
   static constexpr int kMostPairs = most_warpgroup_pairs(Codec::Element::kBits, Codec::kScaleDtype);
 
   // Only in 4 bits, where the warpgroups set the pace, is one more copy of the loop worth its code.
@@ -61,7 +55,7 @@ class Consumer {
 
   template <int Tiles, int QuadPairs>
   __device__ __forceinline__ void serve(const Band& band) {
-    const ConsumerSeat seat{warp()};
+    const ConsumerSeat seat{warp_};
     const RingPhase& phase = plan_.phases[band.kind];
     StripSums<Codec, Tiles, QuadPairs> sums(seat.quarter(), seat.lane());
     for (;; queue_.release()) {
@@ -72,7 +66,7 @@ class Consumer {
       sums.add(phase, span, seat.strip(mine), seat.first_member(mine, kMostPairs), seat.pairs(mine, kMostPairs));
       if (span.last) break;
     }
-    const StripOutput<Codec, Tiles> output(step_, plan_, queue_, warp());
+    const StripOutput<Codec, Tiles> output(step_, plan_, queue_, warp_);
     queue_.release();
     output.finish(sums, table_);
   }

@@ -160,7 +160,7 @@ class StripSums {
       const Scales scales(phase.halves[0], metadata, step * kRingStepColumns, lane_);
       float unscaled[QuadPairs][Tiles][4] = {};
       auto& into = Shape::kScalesQuarter ? unscaled : sums;
-      if (scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
+      if (kHasQuickLoop && scales.allow_quick_widening() && (Shape::kSteps == 1 || step + Shape::kSteps <= end)) {
 #pragma unroll(kUnrolledSteps)
         for (int i = 0; i < Shape::kSteps; ++i) add_step<true>(into, scales, weights, inputs, i);
       } else {
@@ -198,6 +198,8 @@ class StripSums {
   static constexpr int kManyPairsSteps = QuadPairs == 3 ? 2 : 1;
   static constexpr int kUnrolledSteps =
       QuadPairs == 1 ? Shape::kSteps : (QuadPairs == 2 ? kTwoPairsSteps : kManyPairsSteps);
+  // In MXFP8's largest groups the two loops do the same, and having both would spill.
+  static constexpr bool kHasQuickLoop = kBits != 8 || Shape::kSpans == 1 || QuadPairs < 4;
 
   __device__ __forceinline__ LaneMetadata find_metadata(uint32_t table) const {
     LaneMetadata metadata{};
