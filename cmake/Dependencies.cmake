@@ -51,11 +51,11 @@ function(wd_linked_library name header)
   target_link_libraries(wd::${name} INTERFACE ${WD_${name}_LIBRARY})
 endfunction()
 
-# A system often has a shared library without its headers. Its own copy is then the one to link with.
+# By their versioned names, since a system often has these libraries without their headers. Only headers are fetched.
 if(WD_FORGE)
-  wd_linked_library(curl curl/curl.h libcurl.so.4 curl)
-  wd_linked_library(crypto openssl/evp.h libcrypto.so.3 crypto)
-  wd_linked_library(seccomp seccomp.h libseccomp.so.2 seccomp)
+  wd_linked_library(curl curl/curl.h libcurl.so.4)
+  wd_linked_library(crypto openssl/evp.h libcrypto.so.3 libcrypto.so)
+  wd_linked_library(seccomp seccomp.h libseccomp.so.2)
   wd_linked_library(sqlite sqlite3.h libsqlite3.a sqlite3)
   target_link_libraries(wd::sqlite INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
   wd_header_library(mustache kainjow/mustache.hpp)

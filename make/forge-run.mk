@@ -1,6 +1,6 @@
 LLAMA := $(DEPS)/llama
 SUITE_PYTHON ?= $(DEPS)/suite/bin/python
-LIVE_TEST = env WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
+LIVE_TEST = env WARPFORGE_LOAD=ignore WARPFORGE=$(BUILD)/warpforge $(PYTHON) -m pytest -p no:cacheprovider $(PYTEST_ARGS)
 
 .PHONY: warpforge forge-example suite-deps forge-suite bench-planner test-slurm test-llama
 

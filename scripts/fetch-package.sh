@@ -14,9 +14,9 @@ case $name in
   cli11) debs=(libcli11-dev) specs=(cli11=2) ;;
   gtest) debs=(libgtest-dev libgmock-dev) specs=(gtest=1.14 gmock=1.14) ;;
   sqlite) debs=(libsqlite3-dev) specs=(libsqlite=3) ;;
-  curl) debs=(libcurl4-openssl-dev libcurl4) specs=(libcurl=8) ;;
-  crypto) debs=(libssl-dev libssl3) specs=(openssl=3) ;;
-  seccomp) debs=(libseccomp-dev libseccomp2) specs=(libseccomp) ;;
+  curl) debs=(libcurl4-openssl-dev) specs=(libcurl=8) ;;
+  crypto) debs=(libssl-dev) specs=(openssl=3) ;;
+  seccomp) debs=(libseccomp-dev) specs=(libseccomp) ;;
   mustache) debs=(libkainjow-mustache-dev) specs=() WD_FETCH_FROM=apt ;;
   bubblewrap) debs=(bubblewrap) specs=(bubblewrap) ;;
   *) die "usage: fetch-package.sh fmt|fmt-source|json|rapidjson|cli11|gtest|sqlite|curl|crypto|seccomp|mustache|bubblewrap" ;;

@@ -54,10 +54,13 @@ def test_a_reply_is_judged_and_its_verdict_goes_back(tmp_path: Path, url: str, a
 @pytest.mark.parametrize("api", APIS)
 def test_an_overflow_is_shortened_and_a_cut_reply_is_not_compiled(tmp_path: Path, url: str, api: str) -> None:
     (tmp_path / "guide.md").write_text("Unroll the loop. " * CONTEXT)
-    output_of(*command(tmp_path, {"api": api, "url": url, "max_tokens": 4}, references={"all": ["guide.md"]}))
+    worker = {"api": api, "url": url, "max_tokens": 4}
+    with pytest.raises(subprocess.CalledProcessError):
+        output_of(*command(tmp_path, worker, references={"all": ["guide.md"]}))
     assert "cut off at its token limit" in transcript(tmp_path)
-    assert status(tmp_path)["attempts"] == 0
-    assert "fault" not in decisions(tmp_path)
+    assert status(tmp_path)["attempts"] == 2
+    assert status(tmp_path)["tracks"][0]["attempts"] == 0
+    assert "cut off at its 4 max_tokens" in decisions(tmp_path)
 
 
 @pytest.mark.parametrize("api", APIS)
