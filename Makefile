@@ -15,9 +15,10 @@ export PATH := $(DEPS)/bin:$(PATH):$(DEPS)/apt/usr/bin:$(DEPS)/conda/bin
 all: configure ## Build the library, both programs and the tests
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-run: configure ## Run, check and time a Qwen3-30B-A3B layer in MXFP8, on the GPU if there is one
+run: configure ## Run, check and time a Qwen3-30B-A3B layer and a whole step, on the GPU if there is one
 	cmake --build $(BUILD) --parallel $(JOBS) --target warpdecode_cli
 	$(BUILD)/warpdecode bench qwen3-30b --format mxfp8
+	$(BUILD)/warpdecode bench --step qwen3-30b --tokens 1
 
 test: test-cpp ## Run the tests, the GPU ones too where there is a GPU
 

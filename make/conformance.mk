@@ -6,12 +6,14 @@ test-large: configure ## Run the multi-gigabyte GPU tests
 	$(BUILD)/large_test --gtest_brief=1
 
 test-portable: configure ## Run the GPU conformance tests on the compute_80 PTX, compiled by the driver
-	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
+	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test step_test
 	CUDA_FORCE_PTX_JIT=1 $(BUILD)/conformance_test --gtest_brief=1 --gtest_filter='*gpu_scalar:*gpu_overlap:*gpu_grouped:Suite.Gpu*'
+	CUDA_FORCE_PTX_JIT=1 $(BUILD)/step_test --gtest_brief=1 --gtest_filter='*gpu_early'
 
 sanitize-gpu: configure ## Run compute-sanitizer's four tools on every kernel and format
-	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test
+	cmake --build $(BUILD) --parallel $(JOBS) --target conformance_test step_test
 	tests/conformance/sanitize.sh $(BUILD)/conformance_test
+	tests/conformance/sanitize.sh $(BUILD)/step_test '*gpu_early'
 
 # Some toolkits come without cuobjdump, so the linters' environment has one.
 check-sass: configure lint-deps ## Check the compiled kernels for PTX, illegal copies, and accesses before their wait

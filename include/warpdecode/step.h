@@ -85,7 +85,7 @@ WD_API wd_status wd_linear_workspace_bytes(int32_t width, int64_t tokens, size_t
 WD_API wd_status wd_linear_forward(const wd_context* context, const wd_linear* linear, const wd_input* input,
                                    const wd_output* output);
 
-/* Writes input.normed, and any input.sum, with the bits that wd_linear_forward gives them. Needs no workspace. */
+/* Writes input.normed, and any input.sum. Needs no workspace. */
 WD_API wd_status wd_norm_forward(const wd_context* context, const wd_input* input);
 
 /* Over what the mean square of q, and that of k, is taken. */
@@ -164,7 +164,7 @@ typedef struct wd_attention_batch {
   int64_t angle_rows;      /* needed with positions */
 } wd_attention_batch;
 
-/* Enough for wd_attention_forward with up to `tokens` tokens, at any length and on any device: at most 9 MiB. Only
+/* Enough for wd_attention_forward with up to `tokens` tokens, at any length and on any device: at most 5 MiB. Only
  * sizes are read. */
 WD_API wd_status wd_attention_workspace_bytes(const wd_attention* attention, int64_t tokens, size_t* bytes);
 

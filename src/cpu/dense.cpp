@@ -22,7 +22,8 @@ float prepare_token(const Input& input, int64_t token, uint16_t* gained) {
     squares += double{sum} * sum;
     gained[k] = float_to_bf16(input.gain.data == nullptr ? sum : sum * input.gain.load(0, k));
   }
-  const float factor = input.factor(static_cast<float>(squares));
+  const float factor =
+      input.gain.data == nullptr ? 1 : static_cast<float>(1 / std::sqrt(squares / input.width + input.epsilon));
   for (int k = 0; k < input.width && input.normed.data != nullptr; ++k) {
     input.normed.store(token, k, bf16_to_float(gained[k]) * factor);
   }

@@ -1,5 +1,5 @@
 // The embedding and the argmax. In both a block owns a token.
-#include "cuda/ptx/portable.cuh"
+#include "cuda/ptx/loads.cuh"
 #include "cuda/runtime/step_launches.h"
 
 namespace wd::cuda {
@@ -18,6 +18,11 @@ __global__ void __launch_bounds__(kTokenThreads) embed(const __grid_constant__ E
   }
 }
 
+__device__ __forceinline__ float larger_or_nan(float left, float right) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(left) : "f"(right));
+  return left;
+}
+
 struct Best {
   uint32_t key;
   uint32_t column;
@@ -28,27 +33,42 @@ struct Best {
   }
 };
 
+// A thread first finds its best vector of 16 bytes, with one instruction a value, and then looks into that one alone.
 template <wd_dtype Dtype>
 __device__ __forceinline__ Best best_of_thread(const uint8_t* logits, int vocabulary) {
-  constexpr int kBatch = 16;  // loads in flight
-  Best best{0, 0};
-#pragma unroll 1
-  for (int first = threadIdx.x; first < vocabulary; first += kBatch * kTokenThreads) {
-    // Columns past the end repeat the last, which then only ties with itself.
-    const auto column = [&](int i) -> uint32_t { return min(first + i * kTokenThreads, vocabulary - 1); };
-    uint32_t bits[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) bits[i] = load_bits(logits + column(i) * dtype_bytes(Dtype), Dtype);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const uint32_t key = argmax_key(decode_bits(bits[i], Dtype));
-      if (key > best.key) best = {key, column(i)};
+  constexpr int kBytes = dtype_bytes(Dtype);
+  constexpr int kValues = sizeof(uint4) / kBytes;
+  const int unaligned =
+      min(vocabulary, static_cast<int>(-reinterpret_cast<uintptr_t>(logits) % sizeof(uint4)) / kBytes);
+  const int vectors = (vocabulary - unaligned) / kValues;
+  const auto* first = reinterpret_cast<const uint4*>(logits + unaligned * kBytes);
+  Best vector{0, 0};
+#pragma unroll 8
+  for (int i = threadIdx.x; i < vectors; i += kTokenThreads) {
+    const uint4 words = first[i];
+    float largest = -INFINITY;
+    for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
+      largest = larger_or_nan(largest, decode_real(word, Dtype));
+      if (kBytes == 2) largest = larger_or_nan(largest, decode_real(word >> 16, Dtype));
     }
+    if (argmax_key(largest) > vector.key)
+      vector = {argmax_key(largest), static_cast<uint32_t>(unaligned + i * kValues)};
   }
+
+  Best best{0, 0};
+  const auto look_at = [&](uint32_t column) {
+    const uint32_t key = argmax_key(load_real(logits + column * kBytes, Dtype));
+    if (key > best.key) best = {key, column};
+  };
+  const int last = unaligned + vectors * kValues + threadIdx.x;
+  if (static_cast<int>(threadIdx.x) < unaligned) look_at(threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < kValues && vector.key != 0; ++i) look_at(vector.column + i);
+  if (last < vocabulary) look_at(last);
   return best;
 }
 
-__global__ void __launch_bounds__(kTokenThreads) argmax(const __grid_constant__ ArgmaxCall call) {
+__global__ void __launch_bounds__(kTokenThreads, 1) argmax(const __grid_constant__ ArgmaxCall call) {
   __shared__ Best warps[kTokenWarps];
   wait_for_earlier_kernels();
   release_next_kernel();

@@ -82,7 +82,7 @@ struct Problem {
     out.input = {sizeof out.input,
                  count,
                  width,
-                 spec.prologue ? 0.22F : 0,
+                 addend.data != nullptr ? 0.22F : 0,
                  at(x),
                  x.stride,
                  at(addend),
@@ -130,7 +130,8 @@ struct Problem {
     run(variant, 0, spec.tokens);
     const std::string of_y = compare_close(y.table(), want_y);
     if (!spec.prologue) return of_y;
-    return of_y + compare_exact(sum.table(), want_sum) + compare_close(normed.table(), want_normed);
+    return of_y + (sum.data == nullptr ? "" : compare_exact(sum.table(), want_sum)) +
+           compare_close(normed.table(), want_normed);
   }
 };
 
@@ -167,6 +168,13 @@ TEST_P(EachFormat, PlainInputAndResidual) {
                   .prologue = false,
                   .residual = true});
   }
+}
+
+TEST_P(EachFormat, ManyTokensInTallPanels) {
+  check_linear({.weights = {.hidden = 264, .bias_dtype = WD_F16},
+                .rows = {variant().overlap_launch ? 2100 : 20, 17, 49},
+                .tokens = 18,
+                .residual = true});
 }
 
 TEST_P(EachFormat, GatedMlp) {
@@ -224,8 +232,21 @@ TEST_P(Bf16Linear, NanStaysInItsToken) {
   for (int token = 0; token < 4; ++token) EXPECT_EQ(std::isnan(problem.y.load(token, 5)), token == 2);
 }
 
-TEST_P(Bf16Linear, TheNormAloneHasTheSameBits) {
-  const Problem problem({.weights = {.hidden = 2888}, .tokens = 2});
+// As a router is called, which the GPU does in one launch.
+TEST_P(Bf16Linear, ANormOfXAlone) {
+  for (const auto& [width, tokens] : {std::pair{2888, 1}, {136, 21}, {on_gpu() ? 4096 : 64, 8}}) {
+    Problem problem(
+        {.weights = {.hidden = width, .bias_dtype = WD_F32}, .rows = {43}, .tokens = tokens, .y_dtype = WD_F32});
+    problem.addend = problem.sum = {};
+    EXPECT_EQ(problem.verdict(variant()), "") << width;
+    const Table y = problem.y.table();
+    problem.run(variant(), tokens - 1, 1);
+    EXPECT_EQ(compare_exact(problem.y.table(), y), "") << width;
+  }
+}
+
+TEST_P(Bf16Linear, TheNormAloneGivesTheSame) {
+  const Problem problem({.weights = {.hidden = 5000}, .tokens = 2});
   problem.run(variant(), 0, 2);
   const Table sum = problem.sum.table();
   const Table normed = problem.normed.table();

@@ -13,153 +13,156 @@ template <int HeadSize>
 struct alignas(16) NewTokenBoard {
   // The tile's heads of q, then k, then v. The padding spreads ldmatrix's rows over the banks.
   uint16_t heads[kTileHeads + 2][HeadSize + kOctet];
-  float cos[HeadSize];
-  float signed_sin[HeadSize];
+  float2 angles[HeadSize];  // the cosine, and the signed sine of the partner
   float2 squares[kAttentionWarps];
 };
 
-// A thread takes eight values of a head, so the block goes through its heads in a few passes.
+// What a block has of one sequence.
+struct HeadTile {
+  int sequence;
+  int kv_head;
+  int first_head;
+  int q_heads;
+};
+
+// A thread takes eight values of one head. Each becomes factor * (value * own + partner * other), where `own` and
+// `other` hold the gains and the angle, and so are ready before the wait.
 template <int HeadSize>
 class NewToken {
  public:
-  // Reads only what a call may read early. Every thread of the block takes part.
-  __device__ __forceinline__ NewToken(const AttentionCall& call, NewTokenBoard<HeadSize>& board, int sequence,
-                                      int kv_head, int first_head, int q_heads, bool with_key)
-      : call_(call),
-        board_(board),
-        sequence_(sequence),
-        kv_head_(kv_head),
-        first_head_(first_head),
-        q_heads_(q_heads),
-        heads_(q_heads + (with_key ? 2 : 0)) {
+  // Asks for the gains and angles, which a call may read early.
+  __device__ __forceinline__ NewToken(const AttentionCall& call, const HeadTile& tile)
+      : call_(call), tile_(tile), is_q_(slot() < tile.q_heads), exists_(slot() < tile.q_heads + 2) {
+    static_assert((kTileHeads + 2) * kHeadLanes <= kAttentionThreads);
     const Attention& attention = call.attention;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int head = head_of(pass);
-      const uint16_t* gain = (head < q_heads ? attention.q_gain : attention.k_gain).template row<uint16_t>(0);
-      gains_[pass] = load_vector_or_zeros(gain + (attention.norms_all_heads ? column_of(head) : index()),
-                                          gain != nullptr && head <= q_heads);
-    }
-    if (static_cast<int>(threadIdx.x) < attention.rotary_size) {
-      const Attention::Turn turn = attention.turn_of(threadIdx.x);
-      const int64_t row = call.angle_row(sequence);
-      const uint32_t cos = request_real(call.cos.at(row, turn.angle), call.cos.dtype);
-      const uint32_t sin = request_real(call.sin.at(row, turn.angle), call.sin.dtype);
-      board.cos[threadIdx.x] = decode_real(cos, call.cos.dtype);
-      board.signed_sin[threadIdx.x] = turn.sign * decode_real(sin, call.sin.dtype);
-    }
-    __syncthreads();
+    turns_ = slot() <= tile.q_heads && index() < attention.rotary_size;
+    norms_ = slot() <= tile.q_heads && attention.q_gain.data != nullptr;
+    const uint16_t* gain = (is_q_ ? attention.q_gain : attention.k_gain).template row<uint16_t>(0) +
+                           (attention.norms_all_heads ? column() : 0);
+    gains_ = load_vector_or_zeros(gain + index(), norms_);
+    partner_gains_ = load_vector_or_zeros(gain + partner_index(), norms_ && turns_);
+    if (static_cast<int>(threadIdx.x) >= attention.rotary_size) return;
+    const int64_t row = call.angle_row(tile.sequence);
+    cos_ = request_real(call.cos.at(row, attention.turn_of(threadIdx.x).angle), call.cos.dtype);
+    sin_ = request_real(call.sin.at(row, attention.turn_of(threadIdx.x).angle), call.cos.dtype);
   }
 
-  // Fills the board's heads. Stores k and v at `cache_offset` too, unless that is negative.
-  __device__ __forceinline__ void prepare(int64_t cache_offset) {
-    uint4 octets[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int head = head_of(pass);
-      const Rows& rows = head < q_heads_ ? call_.q : head == q_heads_ ? call_.k : call_.v;
-      octets[pass] = load_vector_or_zeros(rows.row<uint16_t>(sequence_) + column_of(head), head < heads_);
+  // Does all that needs no value. k and v will go to `cache_offset` too, unless that is negative. Every thread of the
+  // block takes part.
+  __device__ __forceinline__ void aim(NewTokenBoard<HeadSize>& board, int64_t cache_offset) {
+    const bool is_k = slot() == tile_.q_heads;
+    const uint16_t* head = (is_q_  ? call_.q
+                            : is_k ? call_.k
+                                   : call_.v)
+                               .template row<uint16_t>(tile_.sequence) +
+                           column();
+    values_ = pinned(head + index());
+    partners_ = pinned(head + partner_index());
+    const bool stores = exists_ && !is_q_ && cache_offset >= 0;
+    stored_ = pinned(stores ? (is_k ? call_.cache.keys : call_.cache.values) + cache_offset + 2 * index() : nullptr);
+    if (threadIdx.x < HeadSize) {
+      board.angles[threadIdx.x] = {decode_real(cos_, call_.cos.dtype),
+                                   call_.attention.turn_of(threadIdx.x).sign * decode_real(sin_, call_.cos.dtype)};
     }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const float2 angle = turns_ ? board.angles[index() + i] : float2{1, 0};
+      own_[i] = pinned((norms_ ? value_of(gains_, i) : 1) * angle.x);
+      other_[i] = pinned((norms_ ? value_of(paired(partner_gains_), i) : 1) * angle.y);
+    }
+  }
+
+  // Every thread of the block takes part.
+  __device__ __forceinline__ void prepare(NewTokenBoard<HeadSize>& board) const {
     const Attention& attention = call_.attention;
-    const float2 whole = attention.norms_all_heads && attention.q_gain.data != nullptr ? mean_squares() : float2{};
-#pragma unroll 1
-    for (int pass = 0; pass * kPassHeads < heads_; ++pass) {
-      const int head = head_of(pass);
-      const uint4 turned = normed_and_turned(octets[0], gains_[0], head < q_heads_ ? whole.x : whole.y);
-      const uint4 result = head <= q_heads_ ? turned : octets[0];
-      if (head < heads_) *reinterpret_cast<uint4*>(&board_.heads[head][index()]) = result;
-      if (head >= q_heads_ && head < heads_ && cache_offset >= 0) {
-        uint8_t* base = head == q_heads_ ? call_.cache.keys : call_.cache.values;
-        reinterpret_cast<uint4*>(base + cache_offset)[index() / kOctet] = result;
-      }
+    const uint4 values = load_vector_or_zeros(values_, exists_);
+    const uint4 partners = paired(load_vector_or_zeros(partners_, turns_));
+    float mean_square = 0;
+    if (attention.norms_all_heads) {
+      mean_square = mean_square_of_all_heads(board);
+    } else {
+      mean_square = add_squares(0, values);
 #pragma unroll
-      for (int i = 1; i < kPasses; ++i) octets[i - 1] = octets[i], gains_[i - 1] = gains_[i];
+      for (int distance = kHeadLanes / 2; distance > 0; distance /= 2) {
+        mean_square += __shfl_xor_sync(kAllLanes, mean_square, distance);
+      }
+      mean_square /= HeadSize;
     }
+    const float factor = norms_ ? rsqrtf(mean_square + attention.epsilon) : 1;
+    const auto turned = [&](int i) {
+      return factor * fmaf(value_of(values, i), own_[i], value_of(partners, i) * other_[i]);
+    };
+    const auto pair = [&](int i) { return pack_bf16(turned(i), turned(i + 1)); };
+    const uint4 result = norms_ || turns_ ? uint4{pair(0), pair(2), pair(4), pair(6)} : values;
+    if (exists_) *reinterpret_cast<uint4*>(&board.heads[slot()][index()]) = result;
+    if (stored_ != nullptr) *reinterpret_cast<uint4*>(stored_) = result;
     __syncthreads();
   }
 
  private:
   static constexpr int kHeadLanes = HeadSize / kOctet;
-  static constexpr int kPassHeads = kAttentionThreads / kHeadLanes;
-  static constexpr int kPasses = ceil_div(kTileHeads + 2, kPassHeads);
-  using Values = float[kOctet];
 
+  static __device__ __forceinline__ int slot() { return threadIdx.x / kHeadLanes; }
   static __device__ __forceinline__ int index() { return threadIdx.x % kHeadLanes * kOctet; }
-  static __device__ __forceinline__ int head_of(int pass) { return pass * kPassHeads + threadIdx.x / kHeadLanes; }
-  __device__ __forceinline__ int column_of(int head) const {
-    return (head < q_heads_ ? first_head_ + head : kv_head_) * HeadSize + index();
+  __device__ __forceinline__ int partner_index() const {
+    return call_.attention.turn_of(index()).partner / kOctet * kOctet;
+  }
+  __device__ __forceinline__ int column() const {
+    return (is_q_ ? tile_.first_head + slot() : tile_.kv_head) * HeadSize;
   }
 
-  static __device__ __forceinline__ void widen(Values& values, const uint4& octet) {
-    const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) values[i] = i % 2 == 0 ? low_half(pairs[i / 2]) : high_half(pairs[i / 2]);
+  static __device__ __forceinline__ float value_of(const uint4& octet, int i) {
+    const uint32_t pair = i < 4 ? (i < 2 ? octet.x : octet.y) : (i < 6 ? octet.z : octet.w);
+    return i % 2 == 0 ? low_half(pair) : high_half(pair);
   }
   static __device__ __forceinline__ float add_squares(float total, const uint4& octet) {
-    Values values;
-    widen(values, octet);
 #pragma unroll
-    for (const float value : values) total = fmaf(value, value, total);
+    for (int i = 0; i < kOctet; ++i) total = fmaf(value_of(octet, i), value_of(octet, i), total);
     return total;
   }
 
-  // Over all heads of q, and of k.
-  __device__ __forceinline__ float2 mean_squares() const {
-    const auto warp_squares = [&](const Rows& rows, int heads) {
-      float total = 0;
-#pragma unroll 2
-      for (int i = threadIdx.x; i < heads * kHeadLanes; i += kAttentionThreads) {
-        total = add_squares(total, load_vector(rows.row<uint4>(sequence_) + i));
-      }
-      return warp_sum(total) / static_cast<float>(heads * HeadSize);
-    };
-    const float2 own{warp_squares(call_.q, call_.attention.heads), warp_squares(call_.k, call_.attention.kv_heads)};
-    if (lane_index() == 0) board_.squares[threadIdx.x / kWarpSize] = own;
-    __syncthreads();
-    float2 total{};
-#pragma unroll
-    for (const float2& part : board_.squares) total = {total.x + part.x, total.y + part.y};
-    return total;
+  // Puts the partners' octet in the order of the values.
+  __device__ __forceinline__ uint4 paired(const uint4& octet) const {
+    const uint32_t order = call_.attention.rotary_interleaved ? 0x1032 : 0x3210;
+    const auto pair = [&](uint32_t word) { return permute_bytes(word, 0, order); };
+    return {pair(octet.x), pair(octet.y), pair(octet.z), pair(octet.w)};
   }
 
-  __device__ __forceinline__ uint4 normed_and_turned(const uint4& octet, const uint4& gain, float whole_mean) const {
+  // Of q or of k, whichever the thread has.
+  __device__ __forceinline__ float mean_square_of_all_heads(NewTokenBoard<HeadSize>& board) const {
     const Attention& attention = call_.attention;
-    Values values;
-    widen(values, octet);
-    if (attention.q_gain.data != nullptr) {
-      float squares = add_squares(0, octet);
-#pragma unroll
-      for (int distance = kHeadLanes / 2; distance > 0; distance /= 2) {
-        squares += __shfl_xor_sync(kAllLanes, squares, distance);
-      }
-      const float factor = rsqrtf((attention.norms_all_heads ? whole_mean : squares / HeadSize) + attention.epsilon);
-      Values gains;
-      widen(gains, gain);
-#pragma unroll
-      for (int i = 0; i < kOctet; ++i) values[i] *= factor * gains[i];
+    float2 own{};
+#pragma unroll 1
+    for (int i = threadIdx.x; i < attention.heads * kHeadLanes; i += kAttentionThreads) {
+      const uint4 q = load_vector(call_.q.row<uint4>(tile_.sequence) + i);
+      const uint4 k = load_vector_or_zeros(call_.k.row<uint4>(tile_.sequence) + i, i < attention.kv_heads * kHeadLanes);
+      own = {add_squares(own.x, q), add_squares(own.y, k)};
     }
-    const bool turns = index() < attention.rotary_size;
-    const int partner_lane = attention.turn_of(index()).partner / kOctet;
-    Values turned;
+    own = {warp_sum(own.x), warp_sum(own.y)};
+    if (lane_index() == 0) board.squares[threadIdx.x / kWarpSize] = own;
+    __syncthreads();
+    float total = 0;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const float partner =
-          __shfl_sync(kAllLanes, attention.rotary_interleaved ? values[i ^ 1] : values[i], partner_lane, kHeadLanes);
-      turned[i] = values[i];
-      if (turns) turned[i] = fmaf(partner, board_.signed_sin[index() + i], values[i] * board_.cos[index() + i]);
-    }
-    return {pack_bf16(turned[0], turned[1]), pack_bf16(turned[2], turned[3]), pack_bf16(turned[4], turned[5]),
-            pack_bf16(turned[6], turned[7])};
+    for (const float2& part : board.squares) total += is_q_ ? part.x : part.y;
+    return __fdividef(total, static_cast<float>((is_q_ ? attention.heads : attention.kv_heads) * HeadSize));
   }
 
   const AttentionCall& call_;
-  NewTokenBoard<HeadSize>& board_;
-  int sequence_;
-  int kv_head_;
-  int first_head_;
-  int q_heads_;
-  int heads_;
-  uint4 gains_[kPasses];
+  const HeadTile& tile_;
+  bool is_q_;
+  bool exists_;
+  bool turns_;
+  bool norms_;
+  uint4 gains_;
+  uint4 partner_gains_;
+  uint32_t cos_ = 0;
+  uint32_t sin_ = 0;
+  const uint16_t* values_;
+  const uint16_t* partners_;
+  uint8_t* stored_;
+  float own_[kOctet];
+  float other_[kOctet];
 };
 
 }  // namespace wd::cuda

@@ -5,8 +5,9 @@
 namespace wd {
 namespace {
 
-constexpr int kLeastSplitKeys = 128;
-constexpr int kWantedBlocks = 256;        // two for each multiprocessor of a large card
+constexpr int kShortContext = 512;
+constexpr int kEnoughBlocks = 96;
+constexpr int kWantedBlocks = 384;        // three for each multiprocessor of a large card
 constexpr int kMostPartialBlocks = 1024;  // in one launch
 constexpr int kMostLaunchTokens = 65535;
 
@@ -23,7 +24,10 @@ AttentionPlan plan_attention(const AttentionCall& call, bool batch_invariant) {
   const Attention& attention = call.attention;
   AttentionPlan plan{};
   plan.group_tiles = group_tiles(attention);
-  plan.least_split_keys = kLeastSplitKeys;
+  // Where the batch alone fills the card, a short context is not worth a second launch.
+  const bool fills_card = !batch_invariant && call.tokens * attention.kv_heads * plan.group_tiles >= kEnoughBlocks;
+  plan.least_split_keys = fills_card ? kShortContext : kRoundKeys;
+  plan.most_prefetched_keys = kShortContext;
   const int most_keys = std::min(call.cache.slots.divisor, attention.window);
   plan.splits =
       std::min(splits_for(attention, batch_invariant ? 1 : call.tokens), ceil_div(most_keys, plan.least_split_keys));

@@ -8,22 +8,24 @@
 
 namespace wd {
 
-constexpr int kAttentionWarps = 4;
-constexpr int kStepKeys = 16;   // that a warp takes at a time
-constexpr int kTileHeads = 16;  // of q, with one head of k and v: the rows of an mma
+constexpr int kAttentionWarps = 8;
+constexpr int kStepKeys = 16;  // that a warp takes at a time
+constexpr int kRoundKeys = kAttentionWarps * kStepKeys;
+constexpr int kTileHeads = 8;  // of q, with one head of k and v: the columns of an mma
 constexpr int kMostSplits = 64;
 
 // A block takes one tile of heads and one split of a sequence's visible keys.
 struct AttentionPlan {
   int group_tiles;  // for each head of k and v
   int least_split_keys;
-  int splits;        // the most that a sequence gets; with more than one, a second kernel merges them
-  int chunk_tokens;  // that a launch takes, so that their partial results fit the workspace
+  int most_prefetched_keys;  // a split no longer than this asks L2 for all of its keys at once
+  int splits;                // the most that a sequence gets; with more than one, a second kernel merges them
+  int chunk_tokens;          // that a launch takes, so that their partial results fit the workspace
 
   // The keys in each split but the last. Where `splits` is all that the layer allows, or all that the cache could
   // fill, this depends on the layer and the sequence alone.
   [[nodiscard]] WD_HOST_DEVICE int split_keys(int visible) const {
-    const int even = round_up(ceil_div(visible, splits), kAttentionWarps * kStepKeys);
+    const int even = round_up(ceil_div(visible, splits), kRoundKeys);
     return even > least_split_keys ? even : least_split_keys;
   }
 };

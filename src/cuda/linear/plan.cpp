@@ -7,77 +7,71 @@
 namespace wd {
 namespace {
 
-constexpr int kFewTiles = 132;        // at most one for each multiprocessor of an H100
-constexpr int kLongRow = 4096;        // columns
+constexpr int kMostLogits = 512;
 constexpr int kReservedBytes = 1024;  // of shared memory, for each block
-constexpr int kMostFusedTokens = 2;   // each costs a block another trip to L2
-constexpr int kMostStagedBytes = 32 << 10;
 
-void cut_weights(LinearPlan& plan, const Linear& linear, int width, int bits) {
-  const int tile_outputs = linear.gated() ? kTileRows / 2 : kTileRows;
+void cut_rows(LinearPlan& plan, const Linear& linear, int panel_tiles) {
+  const int panel_outputs = panel_tiles * (linear.gated() ? kTileRows / 2 : kTileRows);
   const int matrices = linear.activated ? 1 : linear.count;
-  for (int i = 0, tiles = 0; i < kMaxMatrices; ++i) {
-    if (i < matrices) tiles += ceil_div(linear.matrices[i].rows, tile_outputs);
-    plan.tile_ends[i] = tiles;
+  plan.panel_tiles = panel_tiles;
+  for (int i = 0, panels = 0; i < kMaxMatrices; ++i) {
+    if (i < matrices) panels += ceil_div(linear.matrices[i].rows, panel_outputs);
+    plan.panel_ends[i] = panels;
   }
-  plan.wide = std::all_of(linear.matrices, linear.matrices + linear.count,
-                          [&](const Matrix& matrix) { return rows_are_wide(matrix, bits); });
-  plan.stages = ceil_div(width, stage_columns(bits));
-  // Three blocks of eight warps fit a multiprocessor. One that has it to itself can take twice as many.
-  const int most = plan.tiles() <= kFewTiles && width >= kLongRow ? kMostLinearWarps : kMostLinearWarps / 2;
-  plan.summing_warps = ceil_div(plan.stages, ceil_div(plan.stages, most));
 }
 
-void choose_inputs(LinearPlan& plan, const Input& input, int bits, const GpuFacts& gpu) {
-  const auto tokens = static_cast<int>(input.tokens);
-  // Neighbouring tokens lie half the banks apart, since a load takes 64 bytes of each.
-  plan.staged_stride = round_up(plan.stages * stage_columns(bits), kNormColumns) * 2 + 64;
-  const auto fits = [&](int count) { return count * (plan.staged_stride - 64) <= kMostStagedBytes; };
-
-  // A small matrix, such as a router, leaves multiprocessors idle. Smaller groups of tokens put them to work.
-  const int most_groups = std::max(1, gpu.multiprocessors / plan.tiles());
-  plan.group_tokens = std::min(ceil_div(tokens, std::max(most_groups, ceil_div(tokens, kManyTokens))), kManyTokens);
-  plan.groups = FastDivisor::of(ceil_div(tokens, plan.group_tokens));
-
-  const bool fused =
-      !input.plain() && plan.tiles() <= kFewTiles && plan.group_tokens <= kMostFusedTokens && fits(plan.group_tokens);
-  plan.norm_first = !input.plain() && !fused;
-  plan.inputs = fused ? Inputs::kFused : Inputs::kGlobal;
-}
-
-void lay_out(LinearPlan& plan, int depth, int width, int bits) {
-  const int staged_tokens = plan.inputs == Inputs::kGlobal ? 0 : plan.group_tokens;
-  const int square_bytes = staged_tokens * ceil_div(width, kNormColumns) * static_cast<int>(sizeof(float));
+void lay_out(LinearPlan& plan, int depth, int bits) {
   plan.depth = depth;
-  plan.facts = plan.summing_warps * depth * stage_bytes(bits);
-  plan.squares = plan.facts + kTileRows * static_cast<int>(sizeof(RowFacts));
-  plan.staged = round_up(plan.squares + square_bytes, 128);
-  plan.shared_bytes = plan.staged + staged_tokens * plan.staged_stride;
+  plan.facts = depth * plan.panel_tiles * plan.summing_warps * stage_bytes(bits);
+  plan.shared_bytes = plan.facts + plan.panel_tiles * kTileRows * static_cast<int>(sizeof(RowFacts));
 }
 
 }  // namespace
 
-LinearPlan plan_linear(const LinearCall& call, const GpuFacts& gpu) {
-  const FormatInfo& format = format_info(call.linear.format);
-  const int width = call.input.width;
-  LinearPlan plan{};
-  cut_weights(plan, call.linear, width, format.bits);
-  choose_inputs(plan, call.input, format.bits, gpu);
-  plan.warps = std::max(plan.summing_warps, ceil_div(plan.group_tokens * kTileRows / 2, 32));
+bool is_like_logits(const LinearCall& call) {
+  const auto& [linear, input, output] = call;
+  const bool only_norms =
+      input.gain.data != nullptr && input.addend.data == nullptr && input.sum.data == nullptr && input.x_scale == 1;
+  const bool only_multiplies = linear.count == 1 && !linear.activated && output.residual.data == nullptr;
+  return only_norms && only_multiplies && linear.format == WD_FORMAT_BF16 && rows_are_wide(linear.matrices[0], 16) &&
+         linear.outputs() <= kMostLogits && input.width <= kWidestLogitsRow;
+}
 
-  // As much of a tile as possible is asked for before the wait, but not so much that blocks have to take turns.
-  const int resident_warps =
-      resident_linear_warps(format.span != 0 && !format.exceptions, plan.group_tokens > kFewTokens);
-  const int side_by_side =
-      std::min(ceil_div(plan.tiles() * plan.groups.divisor, gpu.multiprocessors), resident_warps / plan.warps);
-  const int room = (gpu.shared_bytes_per_block + kReservedBytes) / side_by_side - kReservedBytes;
-  lay_out(plan, std::min(ceil_div(plan.stages, plan.summing_warps), kMostLinearDepth), width, format.bits);
-  while (plan.depth > 1 && plan.shared_bytes > room) lay_out(plan, plan.depth - 1, width, format.bits);
-  if (plan.shared_bytes > gpu.shared_bytes_per_block) {
-    plan.inputs = Inputs::kGlobal;
-    plan.norm_first = !call.input.plain();
-    lay_out(plan, 1, width, format.bits);
+LinearPlan plan_linear(const LinearCall& call, const GpuFacts& gpu) {
+  const Linear& linear = call.linear;
+  const FormatInfo& format = format_info(linear.format);
+  const auto tokens = static_cast<int>(call.input.tokens);
+  LinearPlan plan{};
+  plan.wide = std::all_of(linear.matrices, linear.matrices + linear.count,
+                          [&](const Matrix& matrix) { return rows_are_wide(matrix, format.bits); });
+  plan.stages = ceil_div(call.input.width, stage_columns(format.bits));
+  cut_rows(plan, linear, 1);
+  const int tiles = plan.panels();
+  plan.summing_warps = ceil_div(plan.stages, ceil_div(plan.stages, kMostLinearWarps));
+
+  // A small matrix leaves multiprocessors idle, and smaller groups of tokens put them to work.
+  const int few_groups = ceil_div(tokens, kFewTokens);
+  const bool many = few_groups > 1 && few_groups * tiles > gpu.multiprocessors;
+  plan.groups = FastDivisor::of(many ? ceil_div(tokens, kManyTokens) : few_groups);
+  plan.group_tokens = ceil_div(tokens, plan.groups.divisor);
+  plan.warps =
+      std::max(plan.summing_warps,
+               many ? kMostLinearWarps : kMostLinearWarps / 2);  // a thread has one output of a tile, or with many two
+
+  if (2 * tiles * plan.groups.divisor > gpu.multiprocessors) {
+    cut_rows(plan, linear, most_panel_tiles(many, format.span != 0 && !format.exceptions));
+    lay_out(plan, 1, format.bits);
+    if (plan.shared_bytes > gpu.shared_bytes_per_block) cut_rows(plan, linear, 1);
   }
+
+  // As much as possible is asked for before the wait, but not so much that blocks have to take turns.
+  const int blocks_each = ceil_div(plan.panels() * plan.groups.divisor, gpu.multiprocessors);
+  const int side_by_side = std::min(blocks_each, resident_linear_warps(many) / plan.warps);
+  lay_out(plan, plan.stages > plan.summing_warps ? 2 : 1, format.bits);
+  if (side_by_side * (plan.shared_bytes + kReservedBytes) > gpu.shared_bytes_per_block + kReservedBytes) {
+    lay_out(plan, 1, format.bits);
+  }
+  plan.prefetches = many && plan.wide && blocks_each == side_by_side && plan.depth * plan.summing_warps < plan.stages;
   return plan;
 }
 

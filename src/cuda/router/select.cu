@@ -1,4 +1,5 @@
 // From logits to ids and routing weights. A block owns a token.
+#include "cuda/ptx/loads.cuh"
 #include "cuda/router/choice.cuh"
 #include "cuda/router/launch.h"
 #include "cuda/router/split.h"
@@ -9,10 +10,6 @@ namespace {
 // With this a block takes over half of the shared memory, so no two share a multiprocessor. They start while the matmul
 // runs, and would otherwise all go to the few that it leaves idle.
 constexpr int kUnusedSharedBytes = 33 * 1024;
-
-__device__ __forceinline__ void prefetch_line_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 // Logits that lie in memory as they are.
 struct WholeLogits {

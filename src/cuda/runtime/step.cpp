@@ -1,5 +1,6 @@
 #include "cuda/runtime/step.h"
 
+#include "cuda/linear/plan.h"
 #include "cuda/runtime/check.h"
 #include "cuda/runtime/step_launches.h"
 #include "ops/linear/validate.h"
@@ -38,7 +39,7 @@ void check_pointers(const AttentionCall& call) {
 void run(const wd_context& context, const Input& input) {
   Launcher launcher(context);
   if (!capturing(context)) check_pointers(input);
-  launch_norm(launcher, input, {nullptr, input.normed});
+  launch_norm(launcher, input, {nullptr, input.normed}, false);
 }
 
 void run(const wd_context& context, const LinearCall& call) {
@@ -51,7 +52,13 @@ void run(const wd_context& context, const LinearCall& call) {
     require_on_device(call.output.residual.data, "output", "residual");
   }
   const LinearScratch scratch = LinearScratch::in(context.workspace, call.input.width);
-  for_each_chunk(call, [&](const LinearCall& chunk) { launch_projection(launcher, chunk, scratch); });
+  for_each_chunk(call, [&](const LinearCall& chunk) {
+    if (is_like_logits(chunk)) {
+      launch_logits(launcher, chunk);
+    } else {
+      launch_projection(launcher, chunk, scratch);
+    }
+  });
 }
 
 void run(const wd_context& context, const AttentionCall& call) {

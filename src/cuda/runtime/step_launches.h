@@ -9,9 +9,10 @@
 namespace wd::cuda {
 
 // Leaves the gained sums in scratch.gained, which may be input.normed, and the factors wherever that is not null.
-void launch_norm(Launcher& launcher, const Input& input, const LinearScratch& scratch);
+void launch_norm(Launcher& launcher, const Input& input, const LinearScratch& scratch, bool read_early);
 
-// For a call of up to LinearScratch::kChunkTokens tokens.
+// Both are for a call of up to LinearScratch::kChunkTokens tokens; the first for one that is_like_logits().
+void launch_logits(Launcher& launcher, const LinearCall& call);
 void launch_projection(Launcher& launcher, const LinearCall& call, const LinearScratch& scratch);
 
 void launch_attention(Launcher& launcher, const AttentionCall& call, const AttentionPlan& plan, void* workspace);

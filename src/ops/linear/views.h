@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -27,9 +26,6 @@ struct Input {
   [[nodiscard]] WD_HOST_DEVICE bool plain() const {
     return x_scale == 1 && addend.data == nullptr && gain.data == nullptr && sum.data == nullptr &&
            normed.data == nullptr;
-  }
-  [[nodiscard]] WD_HOST_DEVICE float factor(float sum_of_squares) const {
-    return gain.data == nullptr ? 1.0F : 1 / std::sqrt(sum_of_squares / static_cast<float>(width) + epsilon);
   }
   [[nodiscard]] Input slice(int64_t first, int64_t most) const {
     return {std::min(most, tokens - first),
