@@ -136,7 +136,9 @@ def block(
     shared_options: str,
     shared_gate: torch.Tensor | None,
     out_dtype: torch.dtype | None = None,
+    logits: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`logits`, which the operator does not offer, take the place of the router's matmul."""
     struct = _checked_block(
         x,
         _checked_router(x, router, rule),
@@ -146,5 +148,6 @@ def block(
     )
     y = empty_output(x, out_dtype)
     ids, weights = empty_routing(x, rule)
-    _launch(struct, ids, decode_experts(options).kernel, x=x, routing_weights=weights, y=y)
+    given = {} if logits is None else {"logits": logits}
+    _launch(struct, ids, decode_experts(options).kernel, x=x, routing_weights=weights, y=y, **given)
     return y, ids, weights

@@ -300,14 +300,14 @@ def test_calls_leave_no_memory_behind_and_a_high_limit_takes_none(family):
 @needs_gpu
 def test_a_capture_that_runs_out_of_memory_is_tried_again(monkeypatch):
     ours, _ = twins("qwen3", "cuda")
-    expected, norm, failures = scripted(ours, prompts("cuda")), whole.norm, [torch.OutOfMemoryError()]
+    expected, attention, failures = scripted(ours, prompts("cuda")), whole.attention, [torch.OutOfMemoryError()]
 
     def fails_once(*arguments):
         if failures and torch.cuda.is_current_stream_capturing():
             raise failures.pop()
-        return norm(*arguments)
+        return attention(*arguments)
 
-    monkeypatch.setattr(whole, "norm", fails_once)
+    monkeypatch.setattr(whole, "attention", fails_once)
     assert_same_output(scripted(ours, prompts("cuda")), expected, 0)
     assert not failures
 

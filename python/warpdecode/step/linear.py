@@ -97,13 +97,18 @@ def linear(
     gain: MaybeTensor = None,
     residual: MaybeTensor = None,
     out_dtype: torch.dtype | None = None,
+    normed: MaybeTensor = None,
 ) -> tuple[Tensor, Tensor]:
-    """The operator, without torch's dispatcher. Returns y, and the sum, which has no elements without an addend."""
+    """The operator, without torch's dispatcher. Returns y, and the sum, which has no elements without an addend.
+
+    `normed`, which the operator does not offer, is a contiguous tensor like x that gets the norm's result.
+    """
     on = x.device
     x = vectors(x, "x", "TK", on)
     tokens, width = x.shape
     y, total = _empty_outputs(x, matrices, options, addend, out_dtype)
     source = abi.Input(tokens=tokens, width=width, x_scale=options.x_scale, x=x.data_ptr(), x_stride=row_stride(x))
+    source.normed = None if normed is None else normed.data_ptr()
     if addend is not None:
         addend = vectors(addend, "addend", x.shape, on)
         source.addend, source.addend_stride, source.sum = addend.data_ptr(), row_stride(addend), total.data_ptr()

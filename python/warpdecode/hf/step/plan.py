@@ -15,7 +15,7 @@ from ..._operands import MaybeTensor
 from ...options import Activation
 from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
 from ...step.linear import LinearOptions, padded
-from ...step.vectors import vectors
+from ...step.vectors import is_aligned, vectors
 from .. import blocks
 from ..dense import PackedLinear
 from ..stock import is_plain_tensor
@@ -63,6 +63,7 @@ class Mlp(NamedTuple):
 
 class Moe(NamedTuple):
     norm: tuple[Tensor, float]
+    router: Launch | None  # the norm and the logits in one launch
     arguments: tuple[Any, ...]
 
 
@@ -91,6 +92,15 @@ class _UnfitError(Exception):
 def _require(condition: Any, reason: str) -> None:
     if not condition:
         raise _UnfitError(reason)
+
+
+def _router_launch(arguments: tuple[Any, ...], gain: Tensor, epsilon: float) -> Launch | None:
+    """None for a router that is not BF16, and for a gated shared expert, whose gate the block's own matmul takes."""
+    (weights, bias, _), shared_gate = arguments[0], arguments[-1]
+    if weights.dtype != torch.bfloat16 or not is_aligned(weights) or shared_gate is not None:
+        return None
+    planes = padded([weights[None], None, None, None, None if bias is None else bias[None]])
+    return Launch(planes, LinearOptions(epsilon=epsilon, read_early=True), gain, [len(weights)])
 
 
 class _Reader:
@@ -169,7 +179,7 @@ class _Reader:
             arguments = blocks.operands(module)
             if isinstance(arguments, str):
                 raise _UnfitError(arguments)
-            return Moe(norm, arguments)
+            return Moe(norm, _router_launch(arguments, *norm), arguments)
         module = self.part(layer, self.family.mlp, "MLP")
         _require(type(module.act_fn) in (nn.SiLU, SiLUActivation), "a dense MLP's activation is not SiLU")
         gate_up = self.launches((module.gate_proj, module.up_proj), norm, activation=Activation())

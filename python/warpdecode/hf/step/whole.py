@@ -13,7 +13,7 @@ from ...step.attention import attention
 from ...step.linear import linear, norm
 from . import slots
 from .decoder import Decoder, Request
-from .plan import Launch, Layer, Mlp, Plan
+from .plan import Launch, Layer, Mlp, Moe, Plan
 
 # Up to this many tokens in all, a prompt costs the host more in transformers' modules than it costs the device here.
 _SHORT_PROMPT = {"cuda": 512, "cpu": 64}
@@ -34,6 +34,14 @@ def _qkv(layer: Layer, x: Tensor, stream: MaybeTensor) -> tuple[list[Tensor], Te
     return parts, x if stream is None else total
 
 
+def _block(moe: Moe, stream: Tensor) -> Tensor:
+    if moe.router is None:
+        return _forward.block(norm(stream, *moe.norm), *moe.arguments)[0]
+    (matrices, options, gain, _), normed = moe.router, torch.empty_like(stream)
+    logits, _ = linear(stream, matrices, options, gain=gain, out_dtype=torch.float32, normed=normed)
+    return _forward.block(normed, *moe.arguments, logits=logits)[0]  # type: ignore[misc]
+
+
 def _logits(plan: Plan, tokens: Tensor, attend: Attend) -> Tensor:
     """`tokens` is [batch, count], and the logits are those of each row's last. The stream has yet to get `x`."""
     x, stream = torch.embedding(plan.embedding, tokens.flatten()), None
@@ -45,7 +53,7 @@ def _logits(plan: Plan, tokens: Tensor, attend: Attend) -> Tensor:
         if isinstance(layer.mlp, Mlp):
             x = _project(layer.mlp.down, _project(layer.mlp.gate_up, stream))
         else:
-            x, _, _ = _forward.block(norm(stream, *layer.mlp.norm), *layer.mlp.arguments)
+            x = _block(layer.mlp, stream)
     assert stream is not None
     last, head = slice(tokens.shape[1] - 1, None, tokens.shape[1]), plan.head
     return linear(x[last], head.matrices, head.options, stream[last], head.gain, out_dtype=torch.float32)[0]
