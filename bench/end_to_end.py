@@ -79,7 +79,7 @@ def our_figures(model: Any, prompt: dict[str, torch.Tensor], options: argparse.N
 
     row: Row = {}
     clock = Clock()
-    if prompt["input_ids"].shape == options.cases[0]:
+    if options.repeats and prompt["input_ids"].shape == options.cases[0]:
         row["first_call_ms"], _ = measure(generate, options.device)
         row["call_ms"] = statistics.median(measure(generate, options.device)[0] for _ in range(options.repeats))
         generate(options.tokens // 2, streamer=(sampled := Clock()), **SAMPLING)
@@ -144,13 +144,13 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     formats = (STOCK, *warpdecode.format_names())
     add("--formats", nargs="+", choices=formats, default=[STOCK, "bf16", "bf16-packed", "fp8"], help="of the weights")
     add("--tokens", type=int, default=256, help="new tokens a call, at least 8")
-    add("--repeats", type=int, default=3, help="plain calls of the first case")
+    add("--repeats", type=int, default=3, help="plain calls of the first case, or 0")
     add("--prefill", type=int, default=2048, help="tokens of a prefill that is timed alone, or 0")
     add("--rate", type=float, default=3.21, help="TB/s for the floor, as `warpdecode bench` prints it")
     add("--json", type=argparse.FileType("w"), help="also write the lines of JSON here")
     options = parser.parse_args(arguments)
-    if options.tokens < STOCK_TOKENS or options.repeats < 1:
-        parser.error(f"--tokens must be at least {STOCK_TOKENS}, and --repeats at least 1")
+    if options.tokens < STOCK_TOKENS:
+        parser.error(f"--tokens must be at least {STOCK_TOKENS}")
     options.overrides = {"num_hidden_layers": options.layers} if options.layers else {}
     return options
 
