@@ -128,7 +128,7 @@ struct Problem {
       want_normed.push_back(reference_normed(call.input, token));
     }
     run(variant, 0, spec.tokens);
-    const std::string of_y = compare_close(y.table(), want_y);
+    std::string of_y = compare_close(y.table(), want_y);
     if (!spec.prologue) return of_y;
     return of_y + (sum.data == nullptr ? "" : compare_exact(sum.table(), want_sum)) +
            compare_close(normed.table(), want_normed);
