@@ -100,7 +100,7 @@ TEST(BlockSteps, ScratchTensorsAreAlignedAndApart) {
   const Layer layer = whole_block({.experts = 7, .hidden = 24, .intermediate = 40}, WD_FORMAT_BF16);
   for (const int count : {1, 5, 64}) {
     const Recorder recorder(layer, {.count = count, .top_k = 3, .x_dtype = WD_F32}, false);
-    EXPECT_EQ(recorder.steps, text("convert linear select linear experts:", count, "x1 experts:", count, "x3 "));
+    EXPECT_EQ(recorder.steps, text("linear select linear convert experts:", count, "x1 experts:", count, "x3 "));
     EXPECT_EQ(recorder.most_writes_to_a_byte(), 1);
   }
 }

@@ -74,7 +74,10 @@ TEST_F(CommandTest, TheExampleSurvivesAKillAndCtrlC) {
 
   EXPECT_THAT(call(0, command), HasSubstr("4 of 4 solved"));
   const std::map<Id, std::string> after = results();
-  ASSERT_EQ(after.size(), 5);
+  // This host may be busy, which can put a score under its bound. A resumed run then judges its kernels again.
+  const bool doubted = std::ranges::any_of(forge::Run(out_).ledger().events_after(0),
+                                           [](const Event& event) { return event.kind == event_kind::kDoubt; });
+  ASSERT_TRUE(doubted ? after.size() > 5 : after.size() == 5) << after.size();
   for (const auto& [id, result] : before) EXPECT_EQ(after.at(id), result);
   EXPECT_THAT(call(0, {"status", out_, "--json"}), HasSubstr(R"("attempts":5,"pending":0,)"));
   EXPECT_EQ(split(trim(read_file(out_ / "combined_metrics.csv")), '\n').size(), 9);

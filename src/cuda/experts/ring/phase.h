@@ -88,7 +88,7 @@ struct RingPhase {
   [[nodiscard]] WD_HOST_DEVICE int box_rows() const { return kTileRows * tiles; }
 
   [[nodiscard]] WD_HOST_DEVICE StageLayout lay_out(int bits, int band, int width, int pairs, bool last) const {
-    // Notes are copied in aligned vectors, and a stage may start inside a block.
+    // Metadata is copied in aligned vectors, and a stage may start inside a block.
     const int blocks = ((width * unit_columns(bits) - 1) >> halves[0].block_columns_log2) + 2;
     const auto vectors_for = [&](int size) { return size == 0 ? 0 : ((blocks - 1) * size + 31) & ~15; };
     StageLayout layout{};
