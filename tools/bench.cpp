@@ -6,6 +6,7 @@
 #include "bench/report.h"
 #include "command/command.h"
 #include "layer_arguments.h"
+#include "measure/floor.h"
 
 namespace wd {
 namespace {
@@ -28,10 +29,12 @@ int run_steps(const Request& request) {
   const auto device = open_device(settings);
   std::ostream& table = request.json ? std::cerr : std::cout;
   table << device->name() << "\n" << std::flush;
+  // Once, and first: just after a model has been freed, an H100 reads a sixth slower.
+  const double bytes_per_second = measure::read_ceiling(*device);
   std::vector<bench::StepRow> rows;
   for (const bench::StepModel& model : models) {
     const size_t first = rows.size();
-    bench::run_step(*device, model, settings, [&](const bench::StepRow& row) {
+    bench::run_step(*device, model, settings, bytes_per_second, [&](const bench::StepRow& row) {
       table << (rows.size() == first ? bench::table_heading(row) : "") << bench::table_line(row) << std::flush;
       rows.push_back(row);
     });

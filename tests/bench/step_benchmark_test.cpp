@@ -39,17 +39,9 @@ std::vector<StepRow> rows_of(measure::Device& device, const StepModel& model, Op
   options.step = true;
   options.threads = 1;
   std::vector<StepRow> rows;
-  run_step(device, model, step_settings_of(options), [&](const StepRow& row) { rows.push_back(row); });
+  run_step(device, model, step_settings_of(options), 1e9, [&](const StepRow& row) { rows.push_back(row); });
   return rows;
 }
-
-// Room for the floor's own reads, which this device never touches.
-class RoomyDevice : public HostDevice {
- public:
-  void fill(std::span<uint8_t> data, const measure::Palette& palette, uint64_t seed) override {
-    if (data.size() < free_bytes()) HostDevice::fill(data, palette, seed);
-  }
-};
 
 Options on_device(const char* device, const char* tokens, const char* contexts) {
   Options options;
@@ -60,7 +52,7 @@ Options on_device(const char* device, const char* tokens, const char* contexts) 
 }
 
 TEST(StepBenchmark, CountsEveryByteThatAStepReads) {
-  RoomyDevice device;
+  HostDevice device;
   const StepModel model = model_of({}, kTinyGlm);
   EXPECT_EQ(model.decoder.rotary_size, 32);
   const std::vector<StepRow> rows = rows_of(device, model, on_device("cpu", "1,5", "7"));
@@ -68,6 +60,7 @@ TEST(StepBenchmark, CountsEveryByteThatAStepReads) {
   constexpr int kAttention = 128 * (256 + 128 + 128 + 256) + 512 + 2 * 128 * 7;  // matrices, biases, keys and values
   constexpr int kBlock = (2 + 1) * 3 * 128 * 64 + 8 * 128 + 8 * 2;               // experts, router and its F32 bias
   EXPECT_EQ(rows[0].bytes, 2 * (3 * kAttention + 3 * 128 * 256 + 2 * kBlock + 1001 * 128));
+  EXPECT_DOUBLE_EQ(rows[0].floor_milliseconds, rows[0].bytes / 1e6);
   EXPECT_EQ(rows[0].distinct_experts, 2);
   EXPECT_GT(rows[1].distinct_experts, 2);
   EXPECT_EQ(rows[0].milliseconds, HostDevice::kCallTime / 1e3);
@@ -78,7 +71,7 @@ TEST(StepBenchmark, CountsEveryByteThatAStepReads) {
 // On a GPU this is also the test of the chain: overlapping launches in a graph give the bits of launches in turn.
 TEST(StepBenchmark, RunsInOtherFormats) {
   const bool gpu = wd_cuda_device_count() > 0;
-  const std::unique_ptr<measure::Device> device = gpu ? measure::open_cuda() : std::make_unique<RoomyDevice>();
+  const std::unique_ptr<measure::Device> device = gpu ? measure::open_cuda() : std::make_unique<HostDevice>();
   for (const char* format : {"bf16-packed", "int4-zp"}) {
     Options options = gpu ? on_device("cuda", "1,3,40", "9,700") : on_device("cpu", "2", "9");
     options.formats = options.dense_format = format;
@@ -101,7 +94,7 @@ TEST(StepBenchmark, OnlyLosslessPackingSpreadsFromTheExperts) {
 
 TEST(StepBenchmark, RefusesWhatItCannotTime) {
   Options options = on_device("cpu", "1", "256");
-  RoomyDevice device;
+  HostDevice device;
   EXPECT_THAT([&] { rows_of(device, model_of(options), options); }, ThrowsMessage<Error>(HasSubstr("MB are free")));
   options.layers = 49;
   EXPECT_THAT([&] { model_of(options); }, ThrowsMessage<Error>(HasSubstr("--layers is 49")));

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "bench/step_workload.h"
-#include "measure/floor.h"
 #include "measure/statistics.h"
 
 namespace wd::bench {
@@ -37,10 +36,9 @@ bool is_finite(uint16_t value) { return std::isfinite(bf16_to_float(value)); }
 
 }  // namespace
 
-void run_step(measure::Device& device, const StepModel& model, const StepSettings& settings,
+void run_step(measure::Device& device, const StepModel& model, const StepSettings& settings, double bytes_per_second,
               const std::function<void(const StepRow&)>& report) {
   const int layers = layers_to_time(device, model, settings);
-  const double bytes_per_second = measure::read_ceiling(device);
   StepWeights weights(model, layers);
   weights.fill(device, settings.seed, settings.weights_file.empty() ? Sample{} : read_sample(settings.weights_file));
   const measure::Repeats repeats{settings.device == WD_DEVICE_CUDA ? kGpuSteps : 1, settings.repeats.replays};

@@ -31,8 +31,9 @@ struct StepRow {
   std::optional<bool> passed{};  // the logits are finite, and the same as when no launches overlap
 };
 
-// Reports a row for each context, token count and variant, as soon as it is measured.
-void run_step(measure::Device& device, const StepModel& model, const StepSettings& settings,
+// Reports a row for each context, token count and variant, as soon as it is measured. The floor reads at
+// `bytes_per_second`.
+void run_step(measure::Device& device, const StepModel& model, const StepSettings& settings, double bytes_per_second,
               const std::function<void(const StepRow&)>& report);
 
 }  // namespace wd::bench
