@@ -4,6 +4,7 @@ BENCH := $(BUILD)/warpdecode bench
 COMMA := ,
 MODELS := qwen3-next dsv3-tp8 mixtral
 OTHER_MODELS := gpt-oss-20b kimi-k2.5-tp8
+INVARIANCE := --format bf16,bf16-packed,fp8,mxfp4 --tokens 1,8,64,512 --batch-invariant both
 BENCH_PYTHON = WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python:bench$(1) $(PYTHON)
 
 # $(call save_bench,NAME,ARGUMENTS). A run that fails leaves the earlier results in place.
@@ -20,8 +21,7 @@ bench-measure: all
 	$(call save_bench,other-models,$(OTHER_MODELS) --routing both)
 	$(call save_bench,whole-blocks,qwen3-30b $(MODELS) gpt-oss-20b --block)
 	$(call save_bench,routers,qwen3-30b $(MODELS) gpt-oss-20b --route)
-	$(call save_bench,invariance,qwen3-30b qwen3-next dsv3-tp8 --format bf16$(COMMA)fp8 --routing both --batch-invariant both)
-	$(call save_bench,invariance-packed,qwen3-30b --format bf16-packed --routing both --batch-invariant both)
+	$(call save_bench,invariance,qwen3-30b $(INVARIANCE))
 	$(call save_bench,kernels,qwen3-30b --format mxfp8 --kernel auto$(COMMA)scalar)
 
 bench-peers: all peer-deps ## Time the library against other projects' kernels
