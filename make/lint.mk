@@ -35,8 +35,10 @@ $(OLDEST_CUDA)/bin/nvcc:
 	bash -c 'source scripts/common.sh; conda_install $(OLDEST_CUDA) cuda-version=12.0 cuda-nvcc cuda-cudart-static \
 	  gxx_linux-64=12 || die "CUDA 12.0 was not installed; this needs micromamba, mamba or conda"'
 
+# The system's C library goes first, since CMake links with the folders of that g++ too.
 check-oldest-cuda: $(OLDEST_CUDA)/bin/nvcc ## Compile the library with CUDA 12.0, from conda-forge
 	$(MAKE) configure BUILD=$(BUILD)/oldest-cuda CMAKE_ARGS="-DWD_FORGE=OFF -DWD_TESTS=OFF \
 	  -DCMAKE_CUDA_COMPILER=$(OLDEST_CUDA)/bin/nvcc -DCUDAToolkit_ROOT=$(OLDEST_CUDA)/targets/x86_64-linux \
-	  -DCMAKE_CUDA_HOST_COMPILER=$(OLDEST_CUDA)/bin/x86_64-conda-linux-gnu-g++"
+	  -DCMAKE_CUDA_HOST_COMPILER=$(OLDEST_CUDA)/bin/x86_64-conda-linux-gnu-g++ \
+	  -DCMAKE_SHARED_LINKER_FLAGS=-L$(dir $(shell $(CXX) -print-file-name=libm.so))"
 	cmake --build $(BUILD)/oldest-cuda --parallel $(JOBS) --target libwarpdecode.so wd_measure -- -k 0
