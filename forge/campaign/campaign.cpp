@@ -63,7 +63,8 @@ class Seat {
   std::optional<WorkerRecord> next_turn() {
     const Id event = run_.ledger().last_event();
     if (idle_at_ == event) return std::nullopt;
-    std::optional<WorkerRecord> turn = run_.ledger().begin_turn({name_, team_.name, team_.attempts_per_turn});
+    std::optional<WorkerRecord> turn =
+        run_.ledger().begin_turn({name_, team_.name, team_.attempts_per_turn, 0, run_.shares()});
     idle_at_ = turn ? kBusy : event;
     return turn;
   }

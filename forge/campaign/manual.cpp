@@ -73,7 +73,7 @@ Orders next_orders(Run& run, const Visitor& visitor, const std::string& language
   orders.news = ledger.inbox(worker.name);
   if (worker.team == kManualTeam) {
     const Id wish = visitor.problem.empty() ? 0 : track_in(tracks_named(ledger, visitor.problem), language);
-    orders.turn = ledger.begin_turn({worker.name, worker.team, 0, wish});
+    orders.turn = ledger.begin_turn({worker.name, worker.team, 0, wish, run.shares()});
     if (!orders.turn) orders.why_none = why_no_turn(run);
   } else if (worker.track != 0) {
     orders.turn = worker;  // the run that started this worker also ends its turn

@@ -77,6 +77,16 @@ Solution Run::solution_of(Id attempt) {
   return parse_solution(ledger_.solution_json(attempt), fmt::format("the ledger's attempt {}", attempt));
 }
 
+std::map<Id, double> Run::shares() {
+  const std::lock_guard lock(problems_mutex_);
+  if (shares_) return *shares_;
+  std::map<Id, double> shares;
+  for (const Track& track : ledger_.tracks()) {
+    if (track.state != track_state::kBlocked) shares[track.id] = share_of(ledger_.problem(track.problem).directory);
+  }
+  return shares_.emplace(std::move(shares));
+}
+
 Admission Run::submit(Submission submission) {
   const Track track = ledger_.track(submission.track);
   Solution& solution = submission.solution;

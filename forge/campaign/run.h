@@ -53,6 +53,8 @@ class Run {
   // Throws if the problem's files are no longer those that the run began with.
   const Problem& problem_of(Id track);
   Solution solution_of(Id attempt);
+  // For the planner: each workable track's share of its model's time.
+  std::map<Id, double> shares();
 
   // Queues a candidate. Throws wd::Error if it is too large, quotes a secret, or is in a language that its track does
   // not take.
@@ -72,6 +74,7 @@ class Run {
 
   std::mutex problems_mutex_;
   std::map<Id, Problem> problems_;
+  std::optional<std::map<Id, double>> shares_;
 
   std::mutex changes_mutex_;
   std::condition_variable_any changed_;

@@ -232,6 +232,13 @@ std::string Field::json() const {
   return dump(*value_);
 }
 
+std::string Field::json_without(const std::string& member) const {
+  if (!exists() || !value_->is_object()) reject_type("an object");
+  Json rest = *value_;
+  rest.erase(member);
+  return dump(rest);
+}
+
 void Field::reject_type(std::string_view expected) const {
   if (!exists()) reject(fmt::format("missing; expected {}", expected));
   reject(fmt::format("expected {}, found {}", expected, dump(*value_).substr(0, 60)));

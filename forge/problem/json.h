@@ -47,6 +47,7 @@ class Field {
   [[nodiscard]] std::int64_t count() const;  // a whole number, 0 or more
   [[nodiscard]] bool boolean_or(bool fallback) const;
   [[nodiscard]] std::string json() const;
+  [[nodiscard]] std::string json_without(const std::string& member) const;  // of an object
 
   [[noreturn]] void reject(std::string_view problem) const;
 

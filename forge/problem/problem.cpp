@@ -193,9 +193,26 @@ std::string read_amount(const Field& field, const Problem& problem) {
   return field.text_or_number();
 }
 
+double read_share(const Field& field) {
+  const double share = field.number_or(1);
+  if (share <= 0 || share > 1) field.reject("must be over 0 and at most 1");
+  return share;
+}
+
+// Only the Python package reads these: the inputs that stand for a module's parameters and buffers.
+void check_weights(const Field& field, const Definition& definition) {
+  if (!field) return;
+  for (const Field& weight : field.members()) {
+    if (find_named(definition.inputs, weight.key()) == nullptr) weight.reject("the definition has no such input");
+    static_cast<void>(weight.name());
+  }
+}
+
 Rules read_rules(const Field& root, const Problem& problem) {
   if (root["version"].count() != 1) root["version"].reject("only version 1 is known");
-  reject_unknown(root, {"version", "baseline", "bytes", "flops", "allow_lower_precision"});
+  reject_unknown(root, {"version", "baseline", "bytes", "flops", "allow_lower_precision", "share", "weights"});
+  read_share(root["share"]);
+  check_weights(root["weights"], problem.definition);
   Rules rules;
   const std::string baseline = root["baseline"].text_or("");
   rules.eager_baseline = baseline == "eager";
@@ -271,7 +288,8 @@ Problem load_with(const fs::path& directory, const char* workload_file) {
   if (fs::exists(directory / "warpforge.json")) {
     const Field rules = parse_file(directory / "warpforge.json");
     problem.rules = read_rules(rules, problem);
-    identity += rules.json() + (problem.rules.baseline ? digest_of(*problem.rules.baseline) : "");
+    // A share differs with every profile, and changes no verdict.
+    identity += rules.json_without("share") + (problem.rules.baseline ? digest_of(*problem.rules.baseline) : "");
   }
   problem.digest = sha256(identity + digest_data(problem));
   return problem;
@@ -282,6 +300,11 @@ Problem load_with(const fs::path& directory, const char* workload_file) {
 Problem load_problem(const fs::path& directory) { return load_with(directory, "workload.jsonl"); }
 
 Problem load_held_out(const fs::path& directory) { return load_with(directory, kHeldOutFile); }
+
+double share_of(const fs::path& directory) {
+  const fs::path rules = directory / "warpforge.json";
+  return fs::exists(rules) ? read_share(parse_file(rules)["share"]) : 1;
+}
 
 std::vector<fs::path> find_problems(const fs::path& root) {
   if (!fs::is_directory(root)) fail(ErrorKind::kBadFile, "{}: no such folder", root.string());

@@ -93,6 +93,9 @@ Problem load_problem(const fs::path& directory);
 inline constexpr const char* kHeldOutFile = "held_out.jsonl";
 Problem load_held_out(const fs::path& directory);
 
+// The `share` of warpforge.json: how much of its model's time the problem takes, or 1. It is no part of the digest.
+double share_of(const fs::path& directory);
+
 // Every folder at or under `root` that holds a definition.json, sorted.
 std::vector<fs::path> find_problems(const fs::path& root);
 

@@ -2,6 +2,7 @@
 // kill at any moment leaves it consistent. It is the judge's queue too: an attempt is stored before it is judged.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,7 +25,8 @@ struct TurnRequest {
   std::string worker;
   std::string team;
   int allowance = 0;
-  Id track = 0;  // the worker's own choice; 0 leaves it to the planner
+  Id track = 0;                      // the worker's own choice; 0 leaves it to the planner
+  std::map<Id, double> shares = {};  // by track, of its model's time; 1 for any other track
 };
 
 struct Admission {
@@ -100,7 +102,7 @@ class Ledger {
   void enrol_problem(const ProblemRecord& problem, const std::vector<std::string>& languages);
   void set_state(const Track& track, std::string_view state, const std::string& reason);
   void review(Id track);
-  std::vector<Standing> standings(const std::string& team);
+  std::vector<Standing> standings(const TurnRequest& request);
   Effort effort(Id track, const std::string& team);
   void store(Id track, const std::string& team, const Effort& effort);
 

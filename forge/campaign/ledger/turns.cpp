@@ -42,7 +42,7 @@ std::optional<WorkerRecord> Ledger::begin_turn(const TurnRequest& request) {
     const RunRecord record = run();
     if (!record.exhausted().empty()) return;
     const std::optional<Choice> choice = request.track != 0 ? Choice{request.track, "the worker asked for it"}
-                                                            : choose(standings(request.team), record.terms.policy);
+                                                            : choose(standings(request), record.terms.policy);
     if (!choice) return;
     const Id decision = log(event_kind::kAssign, choice->track, request.worker, choice->reason);
     database_.query(
@@ -54,7 +54,8 @@ std::optional<WorkerRecord> Ledger::begin_turn(const TurnRequest& request) {
   return turn;
 }
 
-std::vector<Standing> Ledger::standings(const std::string& team) {
+std::vector<Standing> Ledger::standings(const TurnRequest& request) {
+  const std::string& team = request.team;
   std::vector<Standing> standings;
   database_.query(
       "SELECT id, best, efficiency, (SELECT count(*) FROM workers w WHERE w.track = t.id AND expires > ?), "
@@ -65,6 +66,7 @@ std::vector<Standing> Ledger::standings(const std::string& team) {
         Standing& standing = standings.emplace_back();
         row.read(standing.track, standing.solved, standing.efficiency, standing.active);
         read_effort(row, standing.effort);
+        if (request.shares.contains(standing.track)) standing.share = request.shares.at(standing.track);
       });
   // A contender has its time, and waits only for a faster one's second measurement. Offline, that takes a whole trip.
   database_.query("SELECT track FROM attempts WHERE stage = 'contender' AND team = ?", {team}, [&](Row row) {

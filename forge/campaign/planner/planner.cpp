@@ -21,7 +21,7 @@ double expected_gain(const Standing& standing) {
   // Hope fades with every attempt, since the easy gains come first.
   const double rate = effort.recent_gain + kHopedGain / (1 + effort.judged);
   // Attempts made side by side cannot learn from each other.
-  return headroom(standing.efficiency) * rate / (1 + std::max(standing.active, effort.pending));
+  return standing.share * headroom(standing.efficiency) * rate / (1 + std::max(standing.active, effort.pending));
 }
 
 int attempts_owed(const Standing& standing, const Policy& policy) {
@@ -40,8 +40,9 @@ std::string explain(const Standing& standing, const Policy& policy, int open) {
   if (attempts_owed(standing, policy) > 0) {
     return fmt::format("{} of its first {} attempts are judged", effort.judged, policy.min_attempts);
   }
-  const std::string room =
+  std::string room =
       standing.solved ? fmt::format("at {:.0f}% of its bound", 100 * standing.efficiency) : std::string("unsolved");
+  if (standing.share < 1) room += fmt::format(", {:.1f}% of its model's time", 100 * standing.share);
   return fmt::format("largest expected gain of {} open ({:.1f}%): {}, recent gain {:.1f}%, {} attempts judged", open,
                      100 * expected_gain(standing), room, 100 * effort.recent_gain, effort.judged);
 }

@@ -33,6 +33,7 @@ struct Standing {
   double efficiency = 0;  // the bound over the best time
   int active = 0;         // workers on it now, of any team
   Effort effort;
+  double share = 1;  // of its model's time
 };
 
 struct Choice {

@@ -47,6 +47,17 @@ TEST_F(CampaignTest, AnEntryKeepsToItsProblems) {
   EXPECT_EQ(attempts(3).size(), 1);
 }
 
+TEST_F(CampaignTest, TheLargerShareOfAModelsTimeGetsTheAttempts) {
+  for (const auto& [name, share] : {std::pair("minor", "0.01"), std::pair("prime", "0.9")}) {
+    write_file(write_problem(problems_ / name, beyond_the_templates()) / "templates/own.cpp", kFakeTemplate);
+    write_file(problems_ / name / "warpforge.json", fmt::format(R"({{"version": 1, "share": {}}})", share));
+  }
+  run_with(R"({"workers": [{"kind": "search", "problems": ["minor", "prime"]}], "budget": {"attempts": 12}})");
+  EXPECT_EQ(attempts(2).size(), 3);
+  EXPECT_EQ(attempts(3).size(), 9);
+  EXPECT_THAT(events(), HasSubstr("90.0% of its model's time"));
+}
+
 TEST_F(CampaignTest, SearchFindsTheBestOfAProblemsOwnTemplateAndNamesWhatNoneFits) {
   write_file(write_problem(problems_ / "double", beyond_the_templates()) / "templates/own.cpp", kFakeTemplate);
   write_problem(problems_ / "scan", beyond_the_templates());

@@ -191,14 +191,25 @@ TEST_F(ProblemFiles, RulesAreReadAndChecked) {
   EXPECT_EQ(problem.rules.baseline.value().name, "fast");
   EXPECT_EQ(problem.rules.flops, "0");
   EXPECT_NE(problem.digest, without);
-  for (const auto& [rules, error] :
-       std::map<std::string, std::string>{{R"({"version": 2})", "version: only version 1"},
-                                          {R"({"version": 1, "flop": 1})", "flop: no such setting"},
-                                          {R"({"version": 1, "bytes": "2 *"})", "bytes: it ends too soon"},
-                                          {R"({"version": 1, "baseline": "../x.py"})", "baseline: must be"}}) {
+  for (const auto& [rules, error] : std::map<std::string, std::string>{
+           {R"({"version": 2})", "version: only version 1"},
+           {R"({"version": 1, "share": 0})", "share: must be over 0"},
+           {R"({"version": 1, "weights": {"w": "w"}})", "weights.w: the definition has no"},
+           {R"({"version": 1, "flop": 1})", "flop: no such setting"},
+           {R"({"version": 1, "bytes": "2 *"})", "bytes: it ends too soon"},
+           {R"({"version": 1, "baseline": "../x.py"})", "baseline: must be"}}) {
     write_file(folder() / "warpforge.json", rules);
     EXPECT_THAT(error_of(kDefinition, kWorkload), HasSubstr("warpforge.json:1: " + error));
   }
+}
+
+TEST_F(ProblemFiles, AShareLeavesTheDigestAsItWas) {
+  write_file(folder() / "warpforge.json", R"({"version": 1, "baseline": "eager"})");
+  const std::string without = load(kDefinition, kWorkload).digest;
+  EXPECT_EQ(share_of(folder()), 1);
+  write_file(folder() / "warpforge.json", R"({"version": 1, "share": 0.25, "baseline": "eager"})");
+  EXPECT_EQ(share_of(folder()), 0.25);
+  EXPECT_EQ(load_problem(folder()).digest, without);
 }
 
 TEST(Expression, FollowsPython) {
