@@ -31,5 +31,13 @@ foreach(name IN LISTS scripts ITEMS warpforge.h)
   list(APPEND copies ${runtime}/${name})
 endforeach()
 
+# The scripts share these with the Python package, which need not be installed.
+foreach(name __init__.py _abi.py _problem.py)
+  set(source ${PROJECT_SOURCE_DIR}/python/warpforge/${name})
+  add_custom_command(OUTPUT ${runtime}/warpforge/${name} DEPENDS ${source}
+                     COMMAND ${CMAKE_COMMAND} -E copy ${source} ${runtime}/warpforge/${name})
+  list(APPEND copies ${runtime}/warpforge/${name})
+endforeach()
+
 add_executable(warpforge-runner main.cpp landlock.cpp outputs.cpp stopwatch.cpp supervisor.cpp ${copies})
 target_link_libraries(warpforge-runner PRIVATE warpforge_runner warpforge_runner_base ${CMAKE_DL_LIBS})

@@ -19,7 +19,11 @@ const fs::path& runtime_dir() {
 }
 
 std::vector<fs::path> fetched_places(const fs::path& path) {
-  return {program_dir().parent_path() / ".deps" / path, fs::path(WD_SOURCE_DIR) / ".deps" / path};
+  std::vector<fs::path> places = {program_dir().parent_path() / ".deps" / path};
+#ifdef WD_SOURCE_DIR
+  places.push_back(fs::path(WD_SOURCE_DIR) / ".deps" / path);
+#endif
+  return places;
 }
 
 }  // namespace wd::forge
