@@ -2,22 +2,25 @@ PYTEST = WD_BUILD_DIR=$(abspath $(BUILD)) $(1) -m pytest --quiet $(PYTEST_ARGS)
 HEAVY := tests/python/heavy
 CHECK_WHEEL := $(BUILD)/wheel-without-cuda
 
-.PHONY: python-library test-python test-trained test-transformers-newest wheel wheel-without-cuda test-wheel \
-	test-vllm bench-end-to-end
+.PHONY: python-library python-forge test-python test-trained test-transformers-newest wheel wheel-without-cuda test-wheel \
+	test-forge-model test-vllm bench-end-to-end
 
 test: test-python
 
 python-library: configure python-deps
 	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
 
-test-python: python-library ## Run the Python tests
+python-forge: python-library
+	cmake --build $(BUILD) --parallel $(JOBS) --target warpforge
+
+test-python: python-forge ## Run the Python tests
 	$(call PYTEST,$(PYTHON))
 
 test-trained: python-library ## Compare greedy text and whole steps on trained weights, which it downloads
 	$(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_trained.py $(HEAVY)/test_trained_steps.py
 
 # In front of the pinned environment, whose torch it shares.
-test-transformers-newest: python-library ## Run the Python tests on the newest transformers
+test-transformers-newest: python-forge ## Run the Python tests on the newest transformers
 	rm -rf $(DEPS)/transformers-newest
 	$(PYTHON) -m pip install --quiet --target $(DEPS)/transformers-newest transformers
 	PYTHONPATH=$(DEPS)/transformers-newest $(call PYTEST,$(PYTHON))
@@ -32,6 +35,9 @@ wheel-without-cuda: python-deps
 
 test-wheel: wheel-without-cuda ## Install from a wheel and from a git URL, and use each outside the checkout
 	WD_WHEEL_DIR=$(abspath $(CHECK_WHEEL)) $(call PYTEST,$(PYTHON)) $(HEAVY)/test_install.py
+
+test-forge-model: wheel-without-cuda ## Take SmolLM2-135M, which it downloads, through warpforge from a wheel
+	WD_WHEEL_DIR=$(abspath $(CHECK_WHEEL)) $(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_forge_wheel.py
 
 # The wheel is installed, so that vLLM finds the plugin through its entry point.
 test-vllm: wheel-without-cuda ## Test the plugin in the real vLLM (a download of several gigabytes)

@@ -16,6 +16,7 @@ from ._abi import DTYPE_NAMES, name_of
 
 Shape = tuple[int, ...]
 Sizes = dict[str, int]  # of the variable axes
+Measure = Callable[[list[Shape]], list[Shape]]  # from the inputs' shapes to the outputs'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,23 +56,22 @@ class Layout:
     outputs: Extents
     example: Sizes
 
-    def sizes_of(self, shapes: Sequence[Shape]) -> Sizes | None:
-        """None unless inputs of these shapes fit."""
+    def fit(self, shapes: Sequence[Shape], measure: Measure) -> Sizes | None:
+        """None unless inputs of these shapes fit, and their outputs do too."""
         pairs = (pair for both in zip(self.inputs, shapes, strict=False) for pair in zip(*both, strict=False))
         sizes = self.example | {extent.axes[0]: size for extent, size in pairs if extent.axes}
-        return sizes if shapes_at(self.inputs, sizes) == list(shapes) else None
+        fits = shapes_at(self.inputs, sizes) == list(shapes) and shapes_at(self.outputs, sizes) == measure(list(shapes))
+        return sizes if fits else None
 
     def held_out(self) -> list[Sizes]:
-        others = [_other_sizes(size) for size in self.example.values()]
+        # One axis shrinks while the next grows, so that neither can be taken for the other.
+        others = [_other_sizes(size)[:: (-1) ** index] for index, size in enumerate(self.example.values())]
         return [dict(zip(self.example, sizes, strict=True)) for sizes in zip(*others, strict=True)]
 
 
 def _other_sizes(size: int) -> tuple[int, int]:
     """Odd ones, which leave a tail after any tile."""
     return (size * 3 // 8 | 1, size + 3 | 1) if size >= 8 else (size + 2 | 1, 2 * size + 5)
-
-
-Measure = Callable[[list[Shape]], list[Shape]]  # from the inputs' shapes to the outputs'
 
 
 def _with_axis(layout: Layout, axis: str, dimension: int, carriers: Iterable[int], measure: Measure) -> Layout | None:

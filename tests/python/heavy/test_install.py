@@ -30,11 +30,20 @@ try:
 except ImportError as error:
     print(error)
 """
+TWICE = "import torch\ndef twice(x): return 2 * x\ndef get_inputs(): return [torch.rand(8, 4)]"
 
 
 def the_wheel():
     (wheel,) = Path(os.environ["WD_WHEEL_DIR"]).glob("*.whl")
     return wheel
+
+
+def install(folder, *what):
+    environment = folder / "environment"
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    (next(environment.glob("lib/*/site-packages")) / "outer.pth").write_text("\n".join(site.getsitepackages()))
+    subprocess.run([environment / "bin/python", "-m", "pip", "install", "--quiet", *what], check=True)
+    return environment
 
 
 def test_one_wheel_serves_every_python():
@@ -43,11 +52,8 @@ def test_one_wheel_serves_every_python():
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_package_and_command_work(source, tmp_path):
-    environment = tmp_path / "environment"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    (next(environment.glob("lib/*/site-packages")) / "outer.pth").write_text("\n".join(site.getsitepackages()))
     what = [the_wheel()] if source == "wheel" else [f"git+{ROOT.as_uri()}", "-C", "cmake.define.WD_CUDA=OFF"]
-    subprocess.run([environment / "bin/python", "-m", "pip", "install", "--quiet", *what], check=True)
+    environment = install(tmp_path, *what)
     tiny_model("qwen3").save_pretrained(tmp_path / "model")
 
     def run(*command):  # with no compiler on the path
@@ -56,4 +62,6 @@ def test_the_installed_package_and_command_work(source, tmp_path):
 
     assert "replaced whole 2 blocks" in run("python", "-c", SCRIPT)
     assert "Qwen3-MoE" in run("warpdecode", "inspect", "model")
+    (tmp_path / "twice.py").write_text(TWICE)
+    assert "batch=8" in run("warpforge", "new", "twice.py", "--out", "twice")
     assert "[3, 64])\nwarpdecode.accelerate needs transformers" in run("python", "-c", WITHOUT_TRANSFORMERS)
