@@ -23,10 +23,11 @@ class Seat {
   Seat(Run& run, const TeamConfig& team, int number, std::unique_ptr<Worker> worker)
       : run_(run), team_(team), name_(fmt::format("{}-{}", team.name, number)), worker_(std::move(worker)) {}
 
-  void raise_objections() {
+  void raise_objections(const std::stop_token& stop) {
     for (const Track& track : run_.ledger().tracks()) {
       if (!track.wanted || track.state == track_state::kBlocked) continue;
-      const std::string objection = is_ours(track) ? worker_->objection(run_, track) : kNotOurs;
+      const std::string objection = is_ours(track) ? worker_->objection(run_, track, stop) : kNotOurs;
+      if (stop.stop_requested()) return;
       if (!objection.empty()) run_.ledger().decline(track.id, team_.name, objection);
     }
   }
@@ -241,7 +242,9 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
   for (const Track& track : run.ledger().tracks()) {
     if (track.wanted && track.state != track_state::kBlocked) submit_given(run, track);
   }
-  for (Seat* leader : leaders) leader->raise_objections();  // after those, which search may be able to tune
+  // After those, which search may be able to tune.
+  for (Seat* leader : leaders) leader->raise_objections(threads.token());
+  run.tracer().rest();
 
   serve_queue(run, executor, threads);
   for (Seat& seat : seats) threads.spawn([&seat, stop = threads.token()] { seat.work(stop); });

@@ -12,6 +12,7 @@
 #include "forge/campaign/config.h"
 #include "forge/campaign/ledger/ledger.h"
 #include "forge/campaign/secrets.h"
+#include "forge/judge/tracer.h"
 
 namespace wd::forge {
 
@@ -43,6 +44,7 @@ class Run {
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Secrets& secrets() const { return secrets_; }
   Ledger& ledger() { return ledger_; }
+  Tracer& tracer() { return tracer_; }
 
   // Held by `warpforge run`; and by whichever process serves the queue of attempts.
   [[nodiscard]] fs::path run_lock() const { return folder_ / "run.lock"; }
@@ -71,6 +73,7 @@ class Run {
   Ledger ledger_;
   Config config_;
   Secrets secrets_;
+  Tracer tracer_;
 
   std::mutex problems_mutex_;
   std::map<Id, Problem> problems_;

@@ -264,6 +264,8 @@ Inspection Reference::inspect(std::size_t sample_size) {
           std::move(answer.samples)};
 }
 
+Field Reference::trace(const Json& request) { return ask(request).fields; }
+
 double Reference::longest_preemption() { return ask({{"step", "probe_card"}}).fields["seconds"].number(); }
 
 int Reference::clock_mhz() { return static_cast<int>(ask({{"step", "clock"}}).fields["mhz"].count()); }

@@ -57,6 +57,9 @@ class Reference {
   ReferenceTimes solve();
   Inspection inspect(std::size_t sample_size);
 
+  // The reference's steps, as runner/tracing.py gives them. That disturbs torch, so judge nothing afterwards.
+  Field trace(const Json& request);
+
   int clock_mhz();
   // The longest that another context held the GPU during kCardProbeSeconds.
   double longest_preemption();

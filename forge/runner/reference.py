@@ -205,6 +205,12 @@ class Workload:
         return Answer({"mhz": self.runner.library.wf_clock_mhz()})
 
 
+def _trace(request: Json) -> Answer:
+    import tracing  # takes seconds, and only the search worker needs it
+
+    return Answer(tracing.trace(_load(request["definition"]["reference"], request["digest"]).run, request))
+
+
 def _send(channel: socket.socket, answer: Answer) -> None:
     head = json.dumps(answer.fields | {"samples": len(answer.samples)}, allow_nan=False).encode()
     for index, message in enumerate([head, *answer.samples]):
@@ -239,7 +245,8 @@ def main() -> None:
             if request["step"] == "survey":
                 workload = None  # frees the last one's tensors first
                 workload = Workload(runner, request)
-            _send(channel, getattr(workload, request["step"])(request))
+            step = _trace if request["step"] == "trace" else getattr(workload, request["step"])
+            _send(channel, step(request))
         except Exception:
             _send(channel, Answer({"error": traceback.format_exc(limit=-3)[-2000:]}))
 

@@ -16,8 +16,8 @@ std::string_view template_for(const Formula& formula, Device device) {
 
 }  // namespace
 
-Solution builtin_template(const Definition& definition, Device device) {
-  const Formula formula = read_formula(definition);
+Solution builtin_template(const Definition& definition, const Field& trace, Device device) {
+  const Formula formula = read_formula(definition, trace);
   const std::string extension = device == Device::kCuda ? ".cu" : ".cpp";
   const std::string name = std::string(template_for(formula, device)) + extension;
   std::string prelude = replace_all(std::string(resource("prelude" + extension)), "@TYPE@", name_of(formula.dtype));

@@ -9,17 +9,20 @@ namespace wd::forge {
 namespace {
 
 template <class T>
-unsigned inputs_where(const std::vector<T>& values, T wanted) {
+unsigned mask_of(const std::vector<Operand>& operands, T Operand::* member, std::type_identity_t<T> wanted) {
   unsigned mask = 0;
-  for (std::size_t i = 0; i < values.size(); ++i) mask |= static_cast<unsigned>(values[i] == wanted) << i;
+  for (std::size_t i = 0; i < operands.size(); ++i) mask |= static_cast<unsigned>(operands[i].*member == wanted) << i;
   return mask;
 }
+
+// What follows from a reduction is computed once for the row.
+bool is_row_value(const Node& node) { return node.extent == kPerRow && node.passes > 0; }
 
 class Writer {
  public:
   explicit Writer(const Formula& formula) : formula_(formula) {
     for (const Node& node : formula.nodes) {
-      if (node.extent == kPerRow) {
+      if (is_row_value(node)) {
         names_.push_back(fmt::format("r[{}]", row_values_++));
       } else {
         names_.push_back(node.kind == Node::Kind::kPointwise ? fmt::format("v{}", names_.size()) : node.code);
@@ -28,14 +31,22 @@ class Writer {
   }
 
   [[nodiscard]] std::string constants() const {
-    std::string code = fmt::format("constexpr int kInputs = {}, kOutputs = {};\n", formula_.input_extents.size(),
-                                   formula_.outputs.size());
-    code += fmt::format("constexpr unsigned kPerElement = {:#b}, kPerColumn = {:#b};  // a bit for each input\n",
-                        inputs_where<int>(formula_.input_extents, kPerElement),
-                        inputs_where<int>(formula_.input_extents, kPerColumn));
-    code += fmt::format("constexpr unsigned kInFloat32 = {:#b}, kInFloat16 = {:#b};  // the others are bfloat16\n",
-                        inputs_where(formula_.input_types, DType::kFloat32),
-                        inputs_where(formula_.input_types, DType::kFloat16));
+    const auto by_extent = [&](int extent) { return mask_of(formula_.inputs, &Operand::extent, extent); };
+    const auto by_type = [&](DType dtype) { return mask_of(formula_.inputs, &Operand::dtype, dtype); };
+    const std::vector<Operand>& outputs = formula_.outputs;
+    std::string code = fmt::format(
+        "constexpr int kInputs = {}, kOutputs = {};\n"
+        "constexpr int kSizedBy = {}, kRowAxis = {};  // a tensor with every element, and the axis where a row begins\n"
+        "// A bit for each input, or output. A type with no bit is bfloat16.\n"
+        "constexpr unsigned kPerElement = {:#b}, kPerColumn = {:#b}, kPerRow = {:#b}, kPerTensor = {:#b};\n"
+        "constexpr unsigned kInFloat32 = {:#b}, kInFloat16 = {:#b}, kInBool = {:#b}, kInInt32 = {:#b}, "
+        "kInInt64 = {:#b};\n"
+        "constexpr unsigned kOutPerRow = {:#b}, kOutFloat32 = {:#b}, kOutFloat16 = {:#b};\n",
+        formula_.inputs.size(), outputs.size(), formula_.sized_by, formula_.row_axis, by_extent(kPerElement),
+        by_extent(kPerColumn), by_extent(kPerRow), by_extent(kUniform), by_type(DType::kFloat32),
+        by_type(DType::kFloat16), by_type(DType::kBool), by_type(DType::kInt32), by_type(DType::kInt64),
+        mask_of(outputs, &Operand::extent, kPerRow), mask_of(outputs, &Operand::dtype, DType::kFloat32),
+        mask_of(outputs, &Operand::dtype, DType::kFloat16));
     if (formula_.left >= 0) {
       code += fmt::format("constexpr int kLeft = {}, kRight = {};\nconstexpr bool kRightTransposed = {};\n",
                           formula_.left, formula_.right, formula_.right_transposed);
@@ -65,10 +76,10 @@ class Writer {
   }
 
   [[nodiscard]] std::string finish() const {
-    std::string code = "\nWF_INLINE void finish(const V* x, const V* r, V* y) {\n" + steps(formula_.outputs, "  ");
-    for (std::size_t i = 0; i < formula_.outputs.size(); ++i) {
-      code += fmt::format("  y[{}] = {};\n", i, names_[formula_.outputs[i]]);
-    }
+    std::vector<int> roots;
+    for (const Operand& output : formula_.outputs) roots.push_back(output.node);
+    std::string code = "\nWF_INLINE void finish(const V* x, const V* r, V* y) {\n" + steps(roots, "  ");
+    for (std::size_t i = 0; i < roots.size(); ++i) code += fmt::format("  y[{}] = {};\n", i, names_[roots[i]]);
     return code + "}\n";
   }
 
@@ -89,7 +100,7 @@ class Writer {
     while (!needed.empty()) {
       const int index = needed.extract(std::prev(needed.end())).value();
       const Node& node = formula_.nodes[index];
-      if (node.kind != Node::Kind::kPointwise || node.extent == kPerRow) continue;
+      if (node.kind != Node::Kind::kPointwise || is_row_value(node)) continue;
       code.insert(0, fmt::format("{}const V {} = {};\n", indent, names_[index], expression(node)));
       needed.insert(node.arguments.begin(), node.arguments.end());
     }
@@ -102,7 +113,7 @@ class Writer {
     std::string code;
     for (std::size_t index = 0; index < formula_.nodes.size(); ++index) {
       const Node& node = formula_.nodes[index];
-      if (node.extent != kPerRow || node.passes != passes) continue;
+      if (!is_row_value(node) || node.passes != passes) continue;
       if (node.kind == Node::Kind::kPointwise) {
         arguments.insert(arguments.end(), node.arguments.begin(), node.arguments.end());
       }
@@ -122,7 +133,7 @@ std::string code_for(const Formula& formula) {
   constexpr std::size_t kMaxPasses = 8;
   require(formula.reductions.size() <= kMaxPasses, "it has more than {} reductions", kMaxPasses);
   const Writer writer(formula);
-  return "// The problem, as read from its reference.\n" + writer.constants() + writer.reductions() + writer.finish();
+  return "// The problem, as traced from its reference.\n" + writer.constants() + writer.reductions() + writer.finish();
 }
 
 }  // namespace wd::forge

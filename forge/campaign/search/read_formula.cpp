@@ -1,202 +1,133 @@
-// Walks through straight-line Python: assignments, arithmetic and calls. Anything else is beyond a formula.
+// Checks a trace and gives its steps their code. The problem's own code ran in the tracer's process, so no text of a
+// trace reaches a kernel.
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <map>
 
 #include "base/error.h"
 #include "forge/campaign/search/formula.h"
-#include "forge/campaign/search/python_tokens.h"
-#include "forge/campaign/search/torch_ops.h"
+#include "forge/system/text.h"
 
 namespace wd::forge {
 namespace {
 
-using Variables = std::map<std::string, Symbol>;
-using Tokens = std::vector<std::string>;
+constexpr std::size_t kMaxTensors = 16;
 
-// NOLINTBEGIN(misc-no-recursion): a grammar recurses, and `unary` bounds the depth.
-class ExpressionReader {
- public:
-  ExpressionReader(TorchOps& ops, const Variables& variables, const Tokens& tokens, std::size_t start)
-      : ops_(ops), variables_(variables), tokens_(tokens), at_(start) {}
-
-  Symbol read() {
-    Symbol value = list("");
-    require(peek().empty(), "it uses `{}`", peek());
-    return value;
-  }
-
- private:
-  static constexpr int kMaxDepth = 64;
-
-  [[nodiscard]] std::string peek(std::size_t ahead = 0) const {
-    return at_ + ahead < tokens_.size() ? tokens_[at_ + ahead] : "";
-  }
-
-  std::string take() {
-    require(at_ < tokens_.size(), "a line ends early");
-    return tokens_[at_++];
-  }
-
-  bool accept(std::string_view token) {
-    const bool found = peek() == token;
-    at_ += static_cast<std::size_t>(found);
-    return found;
-  }
-
-  void expect(std::string_view token) { require(accept(token), "it uses `{}`", peek()); }
-
-  // One value, or a tuple if there is a comma.
-  Symbol list(std::string_view closing) {
-    std::vector<Symbol> items = {comparison()};
-    if (peek() != ",") return closing == "]" ? Symbol::of_tuple(items) : items.front();
-    while (accept(",") && peek() != closing) items.push_back(comparison());
-    return Symbol::of_tuple(std::move(items));
-  }
-
-  Symbol comparison() {
-    Symbol value = sum();
-    if (!is_comparison(peek())) return value;
-    const std::string operation = take();
-    return ops_.binary(operation, value, sum());
-  }
-
-  Symbol sum() {
-    Symbol value = product();
-    while (peek() == "+" || peek() == "-") {
-      const std::string operation = take();
-      value = ops_.binary(operation, value, product());
+const std::map<std::string, std::string>& pointwise_code() {
+  static const std::map<std::string, std::string> table = [] {
+    std::map<std::string, std::string> code = {{"add", "{0} + {1}"},
+                                               {"sub", "{0} - {1}"},
+                                               {"mul", "{0} * {1}"},
+                                               {"div", "{0} / {1}"},
+                                               {"neg", "-{0}"},
+                                               {"maximum", "wf_max({0}, {1})"},
+                                               {"minimum", "-wf_max(-{0}, -{1})"},
+                                               {"pow", "wf_pow({0}, {1})"},
+                                               {"atan2", "wf_atan2({0}, {1})"},
+                                               {"where", "{0} != 0.0f ? {1} : {2}"},
+                                               {"to_float16", "wf_rounded<float16>({0})"},
+                                               {"to_bfloat16", "wf_rounded<bfloat16>({0})"},
+                                               {"columns", "splat(columns)"}};
+    for (const auto& [name, relation] : {std::pair{"lt", "<"}, {"le", "<="}, {"eq", "=="}, {"ne", "!="}}) {
+      code[name] = fmt::format("{{0}} {} {{1}} ? splat(1.0f) : splat(0.0f)", relation);
     }
-    return value;
-  }
-
-  Symbol product() {
-    Symbol value = unary();
-    while (peek() == "*" || peek() == "/" || peek() == "//" || peek() == "@") {
-      const std::string operation = take();
-      value = ops_.binary(operation, value, unary());
+    for (const std::string& name : split("abs sqrt exp expm1 log log1p sin cos tan tanh erf erfc asin acos atan sinh "
+                                         "cosh asinh floor ceil trunc round",
+                                         ' ')) {
+      code[name] = "wf_" + name + "({0})";
     }
-    return value;
-  }
-
-  Symbol unary() {
-    require(++depth_ < kMaxDepth, "it nests too deeply");
-    Symbol value = accept("-") ? ops_.binary("*", Symbol::of_number(-1), unary()) : postfix();
-    if (accept("**")) value = ops_.binary("**", value, unary());
-    --depth_;
-    return value;
-  }
-
-  Symbol postfix() {
-    Symbol value = atom();
-    while (peek() == "." || peek() == "[") {
-      if (accept("[")) {
-        value = subscript(value);
-        continue;
-      }
-      const std::string name = peek(1);
-      at_ += 2;
-      TorchCall method{name, {}, {}};
-      if (value.kind != Symbol::Kind::kName) method.arguments.push_back(value);  // else it is a module
-      value = peek() == "(" ? call(std::move(method)) : ops_.attribute(value, name);
-    }
-    return value;
-  }
-
-  Symbol subscript(const Symbol& tuple) {
-    require(tuple.kind == Symbol::Kind::kTuple, "it indexes a tensor");
-    const Symbol index = sum();
-    expect("]");
-    const auto size = static_cast<double>(tuple.items.size());
-    require(index.kind == Symbol::Kind::kNumber && index.number >= -size && index.number < size, "it has a bad index");
-    return tuple.items[static_cast<std::size_t>(index.number < 0 ? index.number + size : index.number)];
-  }
-
-  Symbol call(TorchCall call) {
-    expect("(");
-    while (!accept(")")) {
-      if (peek(1) == "=") {
-        const std::string keyword = take();
-        expect("=");
-        call.keywords[keyword] = comparison();
-      } else {
-        call.arguments.push_back(comparison());
-      }
-      if (peek() != ")") expect(",");
-    }
-    return ops_.call(call);
-  }
-
-  Symbol atom() {
-    const std::string token = take();
-    if (token == "(" || token == "[") {
-      const std::string_view closing = token == "(" ? ")" : "]";
-      Symbol value = list(closing);
-      expect(closing);
-      return value;
-    }
-    if (std::isdigit(static_cast<unsigned char>(token[0])) != 0 || (token[0] == '.' && token.size() > 1)) {
-      std::string digits = token;
-      std::erase(digits, '_');
-      return Symbol::of_number(std::strtod(digits.c_str(), nullptr));
-    }
-    if (peek() == "(") return call({token, {}, {}});
-    const auto variable = variables_.find(token);
-    return variable != variables_.end() ? variable->second : Symbol::of_name(token);
-  }
-
-  TorchOps& ops_;
-  const Variables& variables_;
-  const Tokens& tokens_;
-  std::size_t at_;
-  int depth_ = 0;
-};
-// NOLINTEND(misc-no-recursion)
-
-void assign(TorchOps& ops, Variables& variables, const Tokens& tokens) {
-  const auto equals = static_cast<std::size_t>(std::ranges::find(tokens, "=") - tokens.begin());
-  const bool unpacks = equals > 1 && equals < tokens.size() && tokens[1] == ",";
-  require(equals == 1 || unpacks, "it has a statement that is not a plain assignment, at `{}`", tokens[0]);
-  const Symbol value = ExpressionReader(ops, variables, tokens, equals + 1).read();
-  require(!unpacks || value.items.size() == (equals + 1) / 2, "it unpacks something that is not a shape");
-  for (std::size_t i = 0; i < equals; i += 2) variables[tokens[i]] = unpacks ? value.items[i / 2] : value;
+    return code;
+  }();
+  return table;
 }
 
-// The parameters' names follow the opening parenthesis and the outermost commas.
-void bind_parameters(const Tokens& header, std::size_t inputs, Variables& variables) {
-  int depth = 0;
-  std::size_t bound = 0;
-  for (std::size_t i = 0; i + 1 < header.size() && bound < inputs; ++i) {
-    const std::string& token = header[i];
-    depth += static_cast<int>(token == "(" || token == "[") - static_cast<int>(token == ")" || token == "]");
-    if (depth == 1 && (token == "," || i == 2)) {
-      variables[header[i + 1]] = Symbol::of(Symbol::Kind::kInput, static_cast<int>(bound++));
-    }
-  }
+bool is_plain_float(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
-bool is_run(const PythonLine& line) {
-  return line.indent == 0 && line.tokens.size() > 2 && line.tokens[0] == "def" && line.tokens[1] == "run";
+int index_below(const Field& field, std::size_t limit) {
+  if (static_cast<std::size_t>(field.count()) >= limit) field.reject("out of range");
+  return static_cast<int>(field.count());
+}
+
+std::string literal(const Field& field) {
+  const auto value = static_cast<float>(std::strtod(field.text().c_str(), nullptr));
+  if (std::isnan(value)) return "__builtin_nanf(\"\")";
+  if (std::isinf(value)) return value > 0 ? "__builtin_inff()" : "-__builtin_inff()";
+  return fmt::format("{:#}f", value);
+}
+
+Node read_input(const Field& step, const Definition& definition, Formula& formula) {
+  const int index = index_below(step["input"], definition.inputs.size());
+  const TensorSpec& tensor = definition.inputs[index];
+  const int extent = index_below(step["extent"], kPerElement + 1);
+  if (!tensor.scalar) {
+    const DType type = tensor.dtype;
+    require(is_plain_float(type) || type == DType::kBool || type == DType::kInt32 || type == DType::kInt64,
+            "its input {} is {}", tensor.name, name_of(type));
+    formula.inputs[index].extent = extent;
+  }
+  return {Node::Kind::kInput, fmt::format("x[{}]", index), {}, extent};
+}
+
+Node read_product(const Field& step, Formula& formula) {
+  require(formula.left < 0, "it has more than one matrix product");
+  formula.left = index_below(step["left"], formula.inputs.size());
+  formula.right = index_below(step["right"], formula.inputs.size());
+  formula.right_transposed = step["transposed"].boolean_or(false);
+  formula.dtype = formula.inputs[formula.left].dtype;
+  require(is_plain_float(formula.dtype), "it multiplies matrices of {}", name_of(formula.dtype));
+  require(formula.inputs[formula.right].dtype == formula.dtype, "its matrices differ in type");
+  return {Node::Kind::kProduct, "r[0]", {}, kPerElement};
+}
+
+Node read_step(const Field& step, const Definition& definition, Formula& formula) {
+  static const std::map<std::string, Node::Kind> reductions = {
+      {"sum", Node::Kind::kSum}, {"mean", Node::Kind::kMean}, {"max", Node::Kind::kMax}};
+  const std::string op = step["op"].text();
+  if (op == "input") return read_input(step, definition, formula);
+  if (op == "product") return read_product(step, formula);
+  if (op == "constant") return {Node::Kind::kConstant, "splat(" + literal(step["value"]) + ")", {}};
+  Node node;
+  for (const Field& argument : step["args"].items()) {
+    const Node& source = formula.nodes[node.arguments.emplace_back(index_below(argument, formula.nodes.size()))];
+    node.extent |= source.extent;
+    node.passes = std::max(node.passes, source.passes);
+  }
+  if (reductions.contains(op) && node.arguments.size() == 1) {
+    formula.reductions.push_back(static_cast<int>(formula.nodes.size()));
+    return {reductions.at(op), "", node.arguments, kPerRow, static_cast<int>(formula.reductions.size())};
+  }
+  if (!pointwise_code().contains(op)) step["op"].reject("no such step");
+  node.kind = Node::Kind::kPointwise;
+  node.code = pointwise_code().at(op);
+  return node;
 }
 
 }  // namespace
 
-Formula read_formula(const Definition& definition) {
-  TorchOps ops(definition);
-  Variables variables;
-  const std::vector<PythonLine> lines = tokenize_python(definition.reference);
-  for (const PythonLine& line : lines) {
-    const bool is_constant = line.indent == 0 && line.tokens.size() == 3 && line.tokens[1] == "=";
-    if (is_constant) assign(ops, variables, line.tokens);
+Formula read_formula(const Definition& definition, const Field& trace) {
+  require(definition.inputs.size() <= kMaxTensors && definition.outputs.size() <= kMaxTensors,
+          "it has more than {} inputs or outputs", kMaxTensors);
+  Formula formula;
+  for (const TensorSpec& tensor : definition.inputs) formula.inputs.push_back({tensor.dtype});
+  formula.dtype = definition.outputs.at(0).dtype;
+  for (const Field& step : trace["steps"].items()) formula.nodes.push_back(read_step(step, definition, formula));
+  require(formula.left < 0 || formula.reductions.empty(), "it has both a matrix product and a reduction");
+
+  const std::vector<Field> outputs = trace["outputs"].items();
+  if (outputs.size() != definition.outputs.size()) trace["outputs"].reject("not those of the definition");
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const TensorSpec& tensor = definition.outputs[i];
+    require(is_plain_float(tensor.dtype), "its output {} is {}", tensor.name, name_of(tensor.dtype));
+    const int extent = index_below(outputs[i]["extent"], kPerElement + 1);
+    require(extent == kPerElement || !formula.reductions.empty(), "its outputs differ in shape");
+    formula.outputs.push_back({tensor.dtype, extent, index_below(outputs[i]["step"], formula.nodes.size())});
   }
-  auto line = std::ranges::find_if(lines, is_run);
-  require(line != lines.end(), "it has no `def run`");
-  bind_parameters(line->tokens, definition.inputs.size(), variables);
-  for (++line; line != lines.end() && line->indent > 0; ++line) {
-    const std::string& first = line->tokens[0];
-    if (first == "return") return ops.finish(ExpressionReader(ops, variables, line->tokens, 1).read());
-    if (first != "assert" && first != "import" && first[0] != '"') assign(ops, variables, line->tokens);
-  }
-  fail(ErrorKind::kUnsupported, "it returns nothing");
+  formula.sized_by = index_below(trace["sizes"]["tensor"], definition.inputs.size() + outputs.size());
+  formula.row_axis = static_cast<int>(trace["sizes"]["axis"].count());
+  return formula;
 }
 
 }  // namespace wd::forge

@@ -29,12 +29,13 @@ Id leader_or_hopeful(Run& run, const Track& track) {
 
 class Shelf {
  public:
-  Shelf(Run& run, const Track& track) : track_(track), device_(run.target().device) {
+  Shelf(Run& run, const Track& track, const std::stop_token& stop) : track_(track), device_(run.target().device) {
     const Problem& problem = run.problem_of(track.id);
     for (const fs::path& file : solution_files(problem.directory / "templates")) {
       offer([&] { return load_solution(file, problem.definition); }, "templates/" + file.filename().string());
     }
-    offer([&] { return builtin_template(problem.definition, device_); }, "the reference");
+    offer([&] { return builtin_template(problem.definition, run.tracer().trace(problem, stop), device_); },
+          "the reference");
     const Id leader = leader_or_hopeful(run, track);
     if (leader != 0) offer([&] { return run.solution_of(leader); }, "the best kernel");
   }
@@ -93,8 +94,8 @@ class SearchWorker : public Worker {
  public:
   explicit SearchWorker(std::uint64_t seed) : seed_(seed) {}
 
-  std::string objection(Run& run, const Track& track) override {
-    const Shelf shelf(run, track);
+  std::string objection(Run& run, const Track& track, const std::stop_token& stop) override {
+    const Shelf shelf(run, track, stop);
     for (const std::string& misfit : shelf.misfits()) {
       // A user's template must not be passed over in silence.
       const bool unsaid = !shelf.kernels().empty() && misfit.starts_with("templates/");
@@ -104,7 +105,7 @@ class SearchWorker : public Worker {
   }
 
   std::string work(const Turn& turn) override {
-    const Shelf shelf(turn.run, turn.track);
+    const Shelf shelf(turn.run, turn.track, turn.stop);
     if (shelf.kernels().empty()) return shelf.objection();
     // Another worker may have taken the same point a moment ago. Its attempt is in the ledger now, so choose again.
     for (int collisions = 0; collisions < kMaxCollisions; ++collisions) {

@@ -39,7 +39,7 @@ class Worker {
   virtual ~Worker() = default;
 
   // Both return why the worker has nothing to offer on the track, or nothing if it has. work() may throw.
-  virtual std::string objection(Run& /*run*/, const Track& /*track*/) { return ""; }
+  virtual std::string objection(Run& /*run*/, const Track& /*track*/, const std::stop_token& /*stop*/) { return ""; }
   virtual std::string work(const Turn& turn) = 0;
 };
 

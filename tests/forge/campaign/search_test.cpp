@@ -2,7 +2,6 @@
 #include <random>
 #include <set>
 
-#include "forge/campaign/search/builtin.h"
 #include "forge/campaign/search/surrogate.h"
 #include "forge/campaign/support.h"
 
@@ -81,45 +80,6 @@ TEST(Surrogate, BeatsRandomSearchOfTwiceTheLength) {
     sampled += best_sampled;
   }
   EXPECT_LT(searched, sampled);
-}
-
-std::string misfit_of(const std::string& body) {
-  const TempDir folder;
-  ProblemText text;
-  text.reference = "def run(x):\n    " + body + "\n";
-  const Problem problem = load_problem(write_problem(folder.path(), text));
-  return error_of([&] { builtin_template(problem.definition, Device::kCpu); });
-}
-
-TEST(Builtin, SaysWhyNoTemplateFits) {
-  EXPECT_EQ(misfit_of("return torch.cumsum(x, -1)"), "it calls cumsum");
-  EXPECT_EQ(misfit_of("return x - x.mean(dim=0, keepdim=True)"), "it reduces along an axis other than the last");
-  EXPECT_EQ(misfit_of("return x - x.mean(-1)"), "it reduces without keepdim");
-  EXPECT_EQ(misfit_of("return x[:, ::2]"), "it indexes a tensor");
-  EXPECT_EQ(misfit_of("return x.to(torch.int32)"), "it casts to torch.int32");
-  EXPECT_THAT(misfit_of("for i in range(3): x = x * x"), HasSubstr("not a plain assignment, at `for`"));
-  EXPECT_THAT(misfit_of("return x if x.sum() else -x"), HasSubstr("it uses `if`"));
-  EXPECT_EQ(misfit_of("return " + std::string(1000, '(') + "x" + std::string(1000, ')')), "it nests too deeply");
-}
-
-TEST(Builtin, ADamagedReferenceFitsOrIsRefusedCleanly) {
-  Definition definition = load_problem(WD_SOURCE_DIR "/problems/cpu/add_rmsnorm").definition;
-  const std::string whole = definition.reference;
-  const std::string marks = "()[],.=*-@\"'\\\n #0x";
-  std::mt19937 random(3);
-  int fits = 0;
-  for (int i = 0; i < 1000; ++i) {
-    definition.reference = whole;
-    definition.reference.replace(random() % whole.size(), random() % 4, random() % 2, marks[random() % marks.size()]);
-    try {
-      builtin_template(definition, Device::kCpu);
-      ++fits;
-    } catch (const Error& error) {
-      EXPECT_STRNE(error.what(), "");
-    }
-  }
-  EXPECT_GT(fits, 0);
-  EXPECT_LT(fits, 1000);
 }
 
 }  // namespace
