@@ -18,10 +18,10 @@ forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## J
 	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
 	PATH=$(dir $(SUITE_PYTHON)):$$PATH $(SUITE_PYTHON) problems/gpu/build_flashinfer.py
 	rm -rf $(BUILD)/suite
-	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 10
 	mkdir -p docs/forge-suite
-	cp $(BUILD)/suite/*.csv docs/forge-suite/
+	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 10; \
+	  status=$$?; cp $(BUILD)/suite/*.csv docs/forge-suite/ && exit $$status
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
 	cmake --build $(BUILD) --parallel $(JOBS) --target forge_planner_bench

@@ -14,10 +14,10 @@ fs::path pack_shipped(Run& run, const fs::path& problems, const std::stop_token&
 
 struct Verification {
   std::string csv;                  // a row for each shipped kernel
-  std::vector<std::string> faults;  // empty if every problem has a kernel, and every kernel passed everywhere
+  std::vector<std::string> faults;  // empty if every problem has a kernel, and every kernel is verified
 };
 
-// Records the judged batch's verdicts.
+// Records the judged batch's verdicts. A kernel that fails or loses badly on a held-out size counts as failed.
 Verification conclude_verification(Run& run, const fs::path& batch);
 
 }  // namespace wd::forge

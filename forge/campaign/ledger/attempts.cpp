@@ -139,6 +139,21 @@ void Ledger::withdraw(Id id, const std::string& worker_name) {
   });
 }
 
+void Ledger::disqualify(Id id, const std::string& status, const std::string& reason) {
+  database_.writing([&] {
+    Attempt unfit = attempt(id);
+    if (unfit.stage == stage::kFailed || unfit.stage == stage::kLost) return;
+    if (unfit.settled()) unsettle(unfit);
+    unfit.status = status;
+    unfit.reason = reason;
+    unfit.latency_ms = unfit.speedup = unfit.sol_score = 0;
+    const Track before = track(unfit.track);
+    settle(std::move(unfit), stage::kFailed);
+    if (before.best == id) measure_again(before, "its best no longer counts, so the others are measured again");
+    promote_contender(before.id);
+  });
+}
+
 void Ledger::apply(Attempt attempt, const Verdict& verdict) {
   attempt.status = name_of(verdict.status());
   attempt.reason = shorten(verdict.reason(), kMaxReasonBytes);
@@ -205,24 +220,29 @@ void Ledger::doubt_scores() {
     any_under_bound = any_under_bound || under_bound;
   }
   if (!any_under_bound) return;
-  for (const Track& one : doubted) measure_again(one);
+  for (const Track& one : doubted)
+    measure_again(one, "the run holds a score under its bound, so this one is measured again");
 }
 
 // Every kernel that passed is a contender again, since it may have lost to a wrong time.
-void Ledger::measure_again(const Track& doubted) {
-  log(event_kind::kDoubt, doubted.id, "", "the run holds a score under its bound, so this one is measured again");
+void Ledger::measure_again(const Track& doubted, const std::string& why) {
+  log(event_kind::kDoubt, doubted.id, "", why);
   database_.query("UPDATE tracks SET best = 0, latency_ms = 0, efficiency = 0 WHERE id = ?", {doubted.id});
   database_.query("UPDATE efforts SET since_gain = 0 WHERE track = ?", {doubted.id});
   for (Attempt& passed : select_attempts(database_, "WHERE stage IN ('best', 'slower') AND track = ?", {doubted.id})) {
     passed.stage = stage::kContender;
     store(passed);
-    Effort record = effort(doubted.id, passed.team);
-    ++record.pending;
-    --record.judged;
-    store(doubted.id, passed.team, record);
+    unsettle(passed);
   }
   promote_contender(doubted.id);
   review(doubted.id);
+}
+
+void Ledger::unsettle(const Attempt& attempt) {
+  Effort record = effort(attempt.track, attempt.team);
+  ++record.pending;
+  --record.judged;
+  store(attempt.track, attempt.team, record);
 }
 
 void Ledger::retry(Attempt attempt, const std::string& cause) {

@@ -83,6 +83,8 @@ class Ledger {
   bool record_loss(const Attempt& job, const std::string& cause);
   // Takes back an attempt that waits for its first verdict from an offline host. It then costs nothing.
   void withdraw(Id id, const std::string& worker_name);
+  // Fails an attempt for what its own workloads do not show, whatever their verdict.
+  void disqualify(Id id, const std::string& status, const std::string& reason);
   Attempt attempt(Id id);
   // The attempt to build on: one that beat the best and waits to be measured again, else the best, else 0.
   Id leader_of(Id track);
@@ -117,7 +119,8 @@ class Ledger {
   void apply(Attempt attempt, const Verdict& verdict);
   void promote_contender(Id track);
   void doubt_scores();
-  void measure_again(const Track& doubted);
+  void measure_again(const Track& doubted, const std::string& why);
+  void unsettle(const Attempt& attempt);
 
   Database database_;
 };

@@ -44,6 +44,11 @@ Data drawing(const Plot& plot) {
 
 std::string fixed(double value, int digits) { return fmt::format("{:.{}f}", value, digits); }
 
+std::string style_of(double speedup) {
+  if (is_faster(speedup)) return "gain";
+  return speedup < 1 ? "loss" : "";
+}
+
 // Plots hold each problem's baseline at its time beside the winner, so that they show the kernels and not its noise.
 double plotted_speedup(const Attempt& attempt, const Attempt& winner) {
   if (attempt.latency_ms <= 0 || winner.id == 0) return attempt.speedup;
@@ -106,9 +111,10 @@ Data workload_row(const Trace& trace) {
   return object({{"axes", trace.axes.empty() ? trace.workload_uuid : trace.axes},
                  {"time", fixed(1000 * figures.latency_ms, 1)},
                  {"baseline", fixed(1000 * figures.baseline_latency_ms, 1)},
+                 {"against", describe_baseline(figures)},
                  {"bound", fixed(1000 * figures.sol_latency_ms, 1)},
                  {"speedup", fixed(figures.speedup, 2) + "×"},
-                 {"style", figures.speedup > 1 ? "gain" : "loss"}});
+                 {"style", style_of(figures.speedup)}});
 }
 
 std::string describe_track(Ledger& ledger, const Track& track) {
@@ -152,7 +158,8 @@ Data problem_section(Run& run, const ProblemResult& result) {
   Data data = object({{"id", std::to_string(result.problem.id)},
                       {"name", result.problem.name},
                       {"speedup", result.solved() ? fixed(best.speedup, 2) + "×" : "unsolved"},
-                      {"style", best.speedup > 1 ? "gain" : "loss"},
+                      {"style", style_of(best.speedup)},
+                      {"against", result.solved() ? baselines_of(run.ledger(), best.id) : ""},
                       {"sol", fixed(best.sol_score, 3)},
                       {"sol_percent", fixed(100 * best.sol_score, 0)},
                       {"attempts", std::to_string(attempts)},
@@ -172,7 +179,7 @@ std::string report_page(Run& run, const Summary& summary) {
                       {"hardware", summary.run.hardware.empty() ? "Nothing timed yet" : summary.run.hardware},
                       {"spending", describe_spending(summary.run)},
                       {"mean_speedup", fixed(totals.speedup, 2)},
-                      {"share_over", fixed(100 * totals.share_over_baseline, 0)},
+                      {"faster", std::to_string(totals.faster)},
                       {"median_sol", fixed(totals.median_sol, 3)},
                       {"solved", std::to_string(totals.solved)},
                       {"total", std::to_string(totals.problems)}});

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "forge/system/sandbox.h"
+#include "forge/system/text.h"
 #include "measure/statistics.h"
 
 namespace wd::forge {
@@ -21,13 +23,24 @@ Totals totals_of(const std::vector<ProblemResult>& results) {
   totals.problems = static_cast<int>(results.size());
   totals.solved = static_cast<int>(std::ranges::count_if(results, &ProblemResult::solved));
   totals.speedup = measure::geometric_mean(speedups);
-  const auto over_baseline = std::ranges::count_if(speedups, [](double speedup) { return speedup > 1; });
-  totals.share_over_baseline = static_cast<double>(over_baseline) / totals.problems;
+  totals.faster = static_cast<int>(std::ranges::count_if(speedups, is_faster));
   totals.median_sol = measure::median(scores);
   return totals;
 }
 
 }  // namespace
+
+std::string describe_baseline(const Performance& performance) {
+  if (performance.baseline == "eager") return "eager PyTorch";
+  return performance.baseline == "compiled" ? "torch.compile" : "the problem's " + performance.baseline;
+}
+
+std::string baselines_of(Ledger& ledger, Id attempt) {
+  std::set<std::string> names;
+  const Verdict verdict = ledger.last_verdict(attempt).value();
+  for (const Trace& trace : verdict.traces) names.insert(describe_baseline(trace.performance.value()));
+  return join({names.begin(), names.end()}, " or ");
+}
 
 Summary summarise(Ledger& ledger) {
   Summary summary;

@@ -17,12 +17,15 @@ struct ProblemResult {
   [[nodiscard]] std::string artifact() const { return fs::path(problem.name).filename(); }
 };
 
-// Over every problem. An unsolved one keeps its baseline: it counts as 1x, as not over the baseline, and as SOL 0.
+// The one rule for "faster than the baseline". A smaller lead is noise.
+inline bool is_faster(double speedup) { return speedup >= 1.01; }
+
+// Over every problem. An unsolved one keeps its baseline: it counts as 1x, as not faster, and as SOL 0.
 struct Totals {
   int problems = 0;
   int solved = 0;
   double speedup = 1;  // the geometric mean
-  double share_over_baseline = 0;
+  int faster = 0;      // than their baselines
   double median_sol = 0;
 };
 
@@ -32,6 +35,10 @@ struct Summary {
   std::vector<WorkerRecord> workers;
   Totals totals;
 };
+
+// What a passed attempt was timed against, in words. Its workloads may differ in that.
+std::string baselines_of(Ledger& ledger, Id attempt);
+std::string describe_baseline(const Performance& performance);
 
 Summary summarise(Ledger& ledger);
 

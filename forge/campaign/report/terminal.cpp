@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "base/error.h"
 #include "forge/campaign/executors/offline.h"
@@ -27,21 +28,28 @@ std::string track_rows(Ledger& ledger, const Summary& summary) {
     tracks.insert(tracks.end(), result.tracks.begin(), result.tracks.end());
   std::size_t width = std::string_view("problem").size();
   for (const Track& track : tracks) width = std::max(width, track.label().size());
-  const auto row = [&](const std::string& name, auto attempts, auto time, auto speedup, auto score,
-                       const std::string& state) {
-    return fmt::format("{:{}}  {:>8}  {:>9}  {:>8}  {:>5}  {}\n", one_line(name), width, attempts, time, speedup, score,
-                       one_line(state));
+  std::map<Id, std::string> baselines;
+  std::size_t baseline_width = std::string_view("over").size();
+  for (const Track& track : tracks) {
+    if (track.best != 0) baselines[track.id] = one_line(baselines_of(ledger, track.best));
+    baseline_width = std::max(baseline_width, baselines[track.id].size());
+  }
+  const auto row = [&](const std::string& name, auto attempts, auto time, auto speedup, const std::string& baseline,
+                       auto score, const std::string& state) {
+    return fmt::format("{:{}}  {:>8}  {:>9}  {:>8}  {:{}}  {:>5}  {}\n", one_line(name), width, attempts, time, speedup,
+                       baseline, baseline_width, score, one_line(state));
   };
-  std::string text = row("problem", "attempts", "time us", "speed-up", "SOL", "state");
+  std::string text = row("problem", "attempts", "time us", "speed-up", "over", "SOL", "state");
   for (const Track& track : tracks) {
     const std::string state = track.reason.empty() ? track.state : track.state + ": " + track.reason;
     if (track.best == 0) {
-      text += row(track.label(), track.attempts, "-", "-", "-", state);
+      text += row(track.label(), track.attempts, "-", "-", "-", "-", state);
       continue;
     }
     const Attempt best = ledger.attempt(track.best);
-    text += row(track.label(), track.attempts, fmt::format("{:.1f}", 1000 * best.latency_ms),
-                fmt::format("{:.2f}x", best.speedup), fmt::format("{:.3f}", best.sol_score), state);
+    text +=
+        row(track.label(), track.attempts, fmt::format("{:.1f}", 1000 * best.latency_ms),
+            fmt::format("{:.2f}x", best.speedup), baselines[track.id], fmt::format("{:.3f}", best.sol_score), state);
   }
   return text;
 }
@@ -90,9 +98,10 @@ std::string describe_spending(const RunRecord& run) {
 }
 
 std::string describe_totals(const Totals& totals) {
-  return fmt::format("{} of {} solved, geometric mean {:.2f}x, {:.0f}% over the baseline, median SOL {:.3f}",
-                     totals.solved, totals.problems, totals.speedup, 100 * totals.share_over_baseline,
-                     totals.median_sol);
+  return fmt::format(
+      "{0} of {1} solved, {2} of {1} faster than the baseline, geometric mean speed-up {3:.2f}x, "
+      "median speed-of-light (SOL) score {4:.3f}",
+      totals.solved, totals.problems, totals.faster, totals.speedup, totals.median_sol);
 }
 
 std::string describe_event(Ledger& ledger, const Event& event) {
@@ -124,7 +133,7 @@ std::string status_json(Ledger& ledger, const Summary& summary, bool live) {
                  {"problems", totals.problems},
                  {"solved", totals.solved},
                  {"geomean_speedup", totals.speedup},
-                 {"share_over_baseline", totals.share_over_baseline},
+                 {"share_over_baseline", static_cast<double>(totals.faster) / std::max(1, totals.problems)},
                  {"median_sol", totals.median_sol},
                  {"tracks", Json::array()}};
   for (const ProblemResult& result : summary.results) {

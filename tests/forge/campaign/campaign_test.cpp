@@ -9,7 +9,9 @@
 
 #include "forge/campaign/manual.h"
 #include "forge/campaign/report/report.h"
+#include "forge/campaign/report/terminal.h"
 #include "forge/campaign/support.h"
+#include "forge/campaign/verify.h"
 #include "forge/system/text.h"
 
 namespace wd::forge {
@@ -248,12 +250,50 @@ TEST_F(CampaignTest, TheReportKeepsUnsolvedProblemsAndKeepsTextAsText) {
   EXPECT_EQ(rows.at(1), "double,problems,w0,10,1,cpp,2.5,0.857143,4");
   EXPECT_EQ(rows.at(3), "unsolved,problems,w0,,,,,0,");
   // (4 x 0.5 x 1 x 1)^(1/4), one of four, and the median of 0, 0, 0.321 and 0.857.
-  for (const char* part : {"<b>1.19×", "<b>25%", "<b>0.161", "<b>2 of 4", "definition.json:1: not JSON", "alert(1)"}) {
+  for (const char* part : {"<b>1.19×", "<b>1 of 4</b>problems are faster", "<b>0.161", "<b>2 of 4", "<td>eager PyTorch",
+                           "speed-of-light (SOL)", "definition.json:1: not JSON", "alert(1)"}) {
     EXPECT_TRUE(contains(page, part)) << part;
   }
   for (const char* part : {"<script", ",<b>", "src=", "http:", "https:", "nan"})
     EXPECT_FALSE(contains(page, part)) << part;
   EXPECT_THAT(read_file(out_ / "best/double/src/fast.cpp"), HasSubstr("kTakes = 2.5"));
+}
+
+TEST_F(CampaignTest, ALeadWithinTheNoiseDoesNotCountAsFaster) {
+  write_file(problems_ / "double/solutions/level.cpp", kernel_taking(9.95));
+  write_file(write_problem(problems_ / "other") / "solutions/ahead.cpp", kernel_taking(9.8));
+  run_with(R"({"workers": []})");
+  forge::Run run(out_);
+  const Summary summary = summarise(run.ledger());
+  EXPECT_THAT(status_table(run.ledger(), summary),
+              ::testing::AllOf(HasSubstr("1.02x  eager PyTorch"), HasSubstr("1 of 2 faster than the baseline")));
+  EXPECT_THAT(status_json(run.ledger(), summary, false), HasSubstr(R"("share_over_baseline":0.5,)"));
+}
+
+// The kernels are compiled, and their verdicts are made up.
+TEST_F(CampaignTest, AWinnerThatLosesBadlyOnOneHeldOutSizeIsNotVerified) {
+  write_file(problems_ / "double/solutions/a.cpp", kernel_taking(2));
+  write_file(problems_ / "double/solutions/b.cpp", kernel_taking(5));
+  forge::Run run(out_, verifying_config({}));
+  const fs::path batch = pack_shipped(run, problems_, {});
+  for (Attempt attempt : run.ledger().attempts_of(1)) {
+    const bool narrow = attempt.id == 1;
+    for (const int round : {1, 2}) {
+      attempt.round = round;
+      write_file(batch / "verdicts" / (job_key(run.ledger().run().id, attempt) + ".jsonl"),
+                 to_jsonl(verdict_of({"w0"}, {narrow ? 2.0 : 5.0})));
+    }
+    write_file(batch / fmt::format("verdicts/held-out-{:06}.jsonl", attempt.id),
+               to_jsonl(verdict_of({"small"}, {2})) + to_jsonl(verdict_of({"large"}, {narrow ? 25.0 : 19.0})));
+  }
+  for (int call = 0; call < 2; ++call) {
+    const Verification verification = conclude_verification(run, batch);
+    EXPECT_THAT(verification.faults,
+                ::testing::ElementsAre(::testing::ContainsRegex("a.cpp, on held-out sizes: Workload large .* 0.40x")));
+    EXPECT_THAT(verification.csv, ::testing::ContainsRegex("a.cpp,cpp,PASSED,[0-9.]*,5,TOO_SLOW,[0-9.]*,1.41"));
+    EXPECT_DOUBLE_EQ(summarise(run.ledger()).totals.speedup, 2);
+  }
+  EXPECT_THAT(events(), ::testing::AllOf(HasSubstr("attempt 1: TOO_SLOW"), Not(HasSubstr("large"))));
 }
 
 TEST(Config, NamesEachMistake) {

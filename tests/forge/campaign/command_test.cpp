@@ -175,9 +175,10 @@ TEST_F(CommandTest, VerifyFailsAKernelThatFitsOnlyItsOwnSizes) {
   const std::string said =
       call(1, {"verify", problems_, "--out", out_, "--arch", "cpu", "--calls", "3", "--lanes", "2"});
   EXPECT_THAT(said, HasSubstr("narrow: solutions/kernel.cpp, on held-out sizes: Workload unseen"));
-  EXPECT_THAT(said, Not(HasSubstr("general: ")));
+  EXPECT_THAT(said, HasSubstr("narrow: no shipped kernel is verified"));
   const std::vector<std::string> rows = split(read_file(out_ / "shipped_kernels.csv"), '\n');
-  EXPECT_THAT(rows.at(1), ::testing::MatchesRegex("general,solutions/kernel.cpp,cpp,PASSED,.*,PASSED,.*"));
+  // Other tests share the cores, so its time may be anything.
+  EXPECT_THAT(rows.at(1), ::testing::MatchesRegex("general,solutions/kernel.cpp,cpp,PASSED,.*,(PASSED|TOO_SLOW),.*"));
   EXPECT_THAT(rows.at(2), ::testing::MatchesRegex("narrow,.*,PASSED,.*,INCORRECT_NUMERICAL,,"));
   EXPECT_THAT(read_file(out_ / "combined_metrics.csv"), ::testing::AllOf(HasSubstr(",w0,"), Not(HasSubstr("unseen"))));
   EXPECT_THAT(call(2, {"verify", problems_, "--out", out_, "--arch", "sm_90a"}), HasSubstr("holds another run"));

@@ -88,6 +88,13 @@ TEST_F(LedgerTest, AContenderGetsItsChanceWhenAFasterOneDoesNotHold) {
   EXPECT_EQ(ledger_.attempt(third).stage, stage::kSlower);
 }
 
+TEST_F(LedgerTest, ADisqualifiedBestGivesWayToTheNext) {
+  const Id second = make_best(5);
+  ledger_.disqualify(make_best(4), "TOO_SLOW", "elsewhere");
+  EXPECT_EQ(ledger_.track(1).best, 0);
+  EXPECT_EQ(measure(second, 5), stage::kBest);
+}
+
 TEST_F(LedgerTest, NothingIsCountedTwice) {
   const Attempt job = ledger_.attempt(admit("same").attempt);
   EXPECT_TRUE(admit("same").repeat);

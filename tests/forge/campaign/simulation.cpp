@@ -85,6 +85,7 @@ Verdict verdict_of(const std::vector<std::string>& workloads, const PretendedTim
     figures.latency_ms = timing.latency_ms;
     figures.reference_latency_ms = figures.baseline_latency_ms = timing.baseline_ms;
     figures.sol_latency_ms = timing.bound_ms;
+    figures.baseline = "eager";
     figures.sol_score = sol_score(timing.latency_ms, timing.baseline_ms, timing.bound_ms);
     figures.speedup = timing.baseline_ms / timing.latency_ms;
   }
