@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "forge/campaign/workers/briefing.h"
+#include "forge/campaign/workers/lessons.h"
 
 namespace wd::forge {
 namespace {
@@ -238,6 +239,7 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
   ThreadGroup threads(options.stop);
   const std::shared_ptr<Executor> executor = options.executor(run, threads.token());
   install_documents(run);
+  check_earlier_runs(run);
   enrol(run, options.problems, executor->hardware());
   for (const Track& track : run.ledger().tracks()) {
     if (track.wanted && track.state != track_state::kBlocked) submit_given(run, track);

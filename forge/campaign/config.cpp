@@ -265,6 +265,7 @@ Config parse_config(const std::string& text, const fs::path& file) {
   read_terms(root, config.terms);
   read_languages(root, folder, config);
   if (const Field protocol = root["protocol"]) config.protocol = folder / protocol.name();
+  for (const std::string& earlier : root["lessons"].texts()) config.lessons.push_back(folder / earlier);
   root.finish();
   config.terms.config = without_secrets(text);
   return config;

@@ -47,6 +47,7 @@ struct Config {
   ExecutorConfig executor;
   std::vector<std::string> languages;                       // none: any
   std::map<std::string, std::vector<fs::path>> references;  // by language, or "all"
+  std::vector<fs::path> lessons;                            // the folders of earlier runs
   fs::path protocol;                                        // empty: the built-in one
 };
 

@@ -9,14 +9,13 @@
 namespace wd::forge {
 namespace {
 
-constexpr std::string_view kLedgerFile = "ledger.sqlite";
 constexpr std::chrono::milliseconds kPollPeriod(200);
 constexpr std::size_t kMaxNoteBytes = 500;
 constexpr std::size_t kMaxNameBytes = 64;
 
 fs::path existing(const fs::path& folder) {
   if (!Run::exists(folder)) {
-    fail(ErrorKind::kBadFile, "{}: not a run's folder, since it has no {}", folder.string(), kLedgerFile);
+    fail(ErrorKind::kBadFile, "{}: not a run's folder, since it has no {}", folder.string(), Run::kLedgerFile);
   }
   return fs::canonical(folder);
 }

@@ -31,6 +31,7 @@ struct Submission {
 
 class Run {
  public:
+  static constexpr std::string_view kLedgerFile = "ledger.sqlite";
   static constexpr std::size_t kMaxSolutionBytes = std::size_t{4} << 20;
 
   // Opens a run with the config that it was last started with. Throws if there is none in the folder.

@@ -83,6 +83,8 @@ std::vector<Build> builds_for(const fs::path& batch, const std::vector<Job>& job
     const fs::path library = batch / "jobs" / jobs[i].id / kLibraryName;
     builds[i].ok = fs::exists(library) && jobs[i].abi == abi_of(jobs[i].solution, target);
     builds[i].library = library;
+    if (const fs::path usage = library.parent_path() / kResourcesName; fs::exists(usage))
+      builds[i].resources = read_text(usage);
     if (!builds[i].ok) unbuilt.push_back(jobs[i].solution);
   }
   const std::vector<Build> fresh = build_here(unbuilt, options);
@@ -174,6 +176,7 @@ Build add_to_batch(const fs::path& batch, const std::string& id, const Problem& 
   fs::remove(verdict_file(batch, id));
   write_file(folder / "solution.json", to_json(solution));
   if (!build.library.empty()) fs::copy_file(build.library, folder / kLibraryName);
+  if (!build.resources.empty()) write_file(folder / kResourcesName, build.resources);
   // Last, since it marks the job as whole.
   write_file(folder / "job.json",
              fmt::format("{{\"version\": 1, \"problem\": \"{}\", \"device\": \"{}\", \"abi\": \"{}\"}}\n", problem_name,

@@ -43,19 +43,22 @@ Bound bound_of(const Work& work, const Problem& problem, const Workload& workloa
   double least_flops = dense ? work.unavoidable_flops : 0;
   if (!rules.flops.empty()) flops = least_flops = evaluate(rules.flops, workload.axes);
 
+  const double memory = seconds_for(bytes, device.bytes_per_second);
   if (device.target.device == Device::kCpu) {
     // All of the output may still be in the caches when the call ends.
     least_bytes -= work.bytes_written;
     const double floor = std::max(least_bytes / kCoreBytesPerSecond, least_flops / kCoreFlopsPerSecond) / device.cores;
-    return {std::max({floor, seconds_for(bytes, device.bytes_per_second), seconds_for(flops, device.flops_per_second)}),
-            floor};
+    const double matrix = seconds_for(flops, device.flops_per_second);
+    return {std::max({floor, memory, matrix}), floor, bytes, flops, memory, matrix};
   }
   least_bytes -= std::min(work.bytes_written, device.cache_bytes);
   // Tensor cores double their rate as the type halves. Float32 counts at TF32's rate.
   const double rate = device.flops_per_second * 2 / operand_bytes(work, problem.definition, device);
   const double highest_rate = std::max(rate, device.flops_per_second * (rules.allow_lower_precision ? 2 : 1));
-  return {std::max(seconds_for(bytes, device.bytes_per_second), seconds_for(flops, rate)),
-          std::max(seconds_for(least_bytes, device.bytes_per_second), seconds_for(least_flops, highest_rate))};
+  const double floor =
+      std::max(seconds_for(least_bytes, device.bytes_per_second), seconds_for(least_flops, highest_rate));
+  const double matrix = seconds_for(flops, rate);
+  return {std::max(memory, matrix), floor, bytes, flops, memory, matrix};
 }
 
 }  // namespace wd::forge

@@ -18,6 +18,10 @@ struct Work {
 struct Bound {
   double speed_of_light = 0;  // seconds; what the score is measured against
   double floor = 0;           // seconds; no honest call is faster, so a time under it is void
+  double bytes = 0;
+  double flops = 0;
+  double memory_seconds = 0;  // for those bytes, at the device's peak
+  double matrix_seconds = 0;  // likewise; 0 if the peak is unknown
 };
 
 Bound bound_of(const Work& work, const Problem& problem, const Workload& workload, const DeviceFacts& device);

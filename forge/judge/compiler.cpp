@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "forge/judge/policy.h"
 #include "forge/judge/recipe.h"
+#include "forge/judge/resources.h"
 #include "forge/judge/tools.h"
 #include "forge/system/sandbox.h"
 #include "forge/system/text.h"
@@ -43,6 +44,7 @@ class Builder {
     for (const Source& file : recipe_.extra_files) write_file(scratch_.path() / file.path, file.content);
     const bool ok = compile_sources() && (recipe_.link.empty() || link(folder));
     if (!ok) blame_host();
+    if (const std::string usage = take_resource_usage(log_); !usage.empty()) write_file(folder / kResourcesName, usage);
     write_file(folder / "log.txt", printable(shorten(trim(log_), kLogBytes)));
     if (!ok) write_file(folder / "failed", "");
   }
@@ -120,10 +122,10 @@ class Builder {
   bool killed_ = false;
 };
 
-std::string cache_key(const Solution& solution, const Recipe& recipe) {
+fs::path cache_entry(const Solution& solution, const Recipe& recipe, const CompileOptions& options) {
   std::string identity = "build 1\n" + digest_of(solution) + join(solution.dependencies, "\n") + recipe.toolchain;
   for (const Words& command : recipe.compile) identity += join(command, "\n");
-  return sha256(identity + join(recipe.link, "\n"));
+  return fs::absolute(options.cache_dir) / "builds" / sha256(identity + join(recipe.link, "\n"));
 }
 
 Build read_build(const fs::path& folder, bool cached) {
@@ -131,6 +133,7 @@ Build read_build(const fs::path& folder, bool cached) {
   build.ok = !fs::exists(folder / "failed");
   build.log = read_file(folder / "log.txt");
   if (fs::exists(folder / kLibraryName)) build.library = folder / kLibraryName;
+  if (fs::exists(folder / kResourcesName)) build.resources = read_file(folder / kResourcesName);
   build.cached = cached;
   return build;
 }
@@ -158,7 +161,7 @@ Build compile(const Solution& solution, const Target& target, const CompileOptio
     return build;
   }
   const Recipe recipe = recipe_for(solution, target);
-  const fs::path entry = fs::absolute(options.cache_dir) / "builds" / cache_key(solution, recipe);
+  const fs::path entry = cache_entry(solution, recipe, options);
   if (fs::exists(entry / "log.txt")) return read_build(entry, true);
 
   const TempDir staging(entry.parent_path());
@@ -168,6 +171,11 @@ Build compile(const Solution& solution, const Target& target, const CompileOptio
   std::error_code built_meanwhile;
   fs::rename(staging.path(), entry, built_meanwhile);
   return read_build(entry, false);
+}
+
+std::optional<Build> find_build(const Solution& solution, const Target& target, const CompileOptions& options) {
+  const fs::path entry = cache_entry(solution, recipe_for(solution, target), options);
+  return fs::exists(entry / "log.txt") ? std::optional(read_build(entry, true)) : std::nullopt;
 }
 
 std::vector<Build> compile_all(const std::vector<Solution>& solutions, const Target& target,

@@ -1,6 +1,7 @@
 // Builds candidates in a sandbox, into a cache that threads and processes can share. It needs no GPU.
 #pragma once
 
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -25,10 +26,14 @@ struct Build {
   fs::path library;  // empty for Python, which is only checked for syntax
   bool cached = false;
   bool deferred = false;  // a CUDA torch extension, where torch lacks CUDA: ok, but it must be built where it runs
+  std::string resources;  // a line for each CUDA kernel: its registers, spills and shared memory
 };
 
 // A candidate's fault gives !ok. A missing compiler, a full disk or a stop request throws wd::Error.
 Build compile(const Solution& solution, const Target& target, const CompileOptions& options = {});
+
+// Nothing unless the cache has it.
+std::optional<Build> find_build(const Solution& solution, const Target& target, const CompileOptions& options = {});
 
 // Side by side, one on each core.
 std::vector<Build> compile_all(const std::vector<Solution>& solutions, const Target& target,

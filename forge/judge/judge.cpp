@@ -80,6 +80,7 @@ class Contestant {
   // Adds a workload's trace, which is already refused if there is no point in trying.
   bool open_trace(const Problem& problem, const Workload& workload) {
     verdict_.traces.push_back(blank_trace(problem, workload, contender_.solution));
+    trace().resources = contender_.build.resources;
     if (hopeless_) refuse(trace(), *hopeless_);
     return !hopeless_;
   }

@@ -158,7 +158,7 @@ Words compile_command(const fs::path& source, const Solution& solution, const Ta
   if (type == ".cu" && target.device == Device::kCuda) {
     const std::string architecture = fmt::format("arch=compute_{},code={}", target.arch.substr(3), target.arch);
     return Words{find_nvcc().program, "-ccbin", find_cxx().program, "-std=c++20", "-O3", "-Xcompiler", "-fPIC"} +
-           Words{"--expt-relaxed-constexpr", "-gencode", architecture} + solution.cuda_cflags;
+           Words{"--expt-relaxed-constexpr", "--resource-usage", "-gencode", architecture} + solution.cuda_cflags;
   }
   if (type != ".cpp" && type != ".cc" && type != ".cxx" && type != ".c") return {};
   // Host code is not timed on a GPU, apart from the gaps between launches; torch's headers are slow to optimise.

@@ -12,6 +12,7 @@ namespace wd::forge {
 using Words = std::vector<std::string>;
 
 inline constexpr const char* kLibraryName = "candidate.so";
+inline constexpr const char* kResourcesName = "resources.txt";  // beside it, if it has CUDA kernels
 
 struct Recipe {
   std::vector<Source> extra_files;

@@ -24,12 +24,21 @@ constexpr std::array<Figure, 6> kFigures = {{
     {"wall_ms", &Performance::wall_ms},
 }};
 
+// Version 1 was released without these.
+constexpr std::array<Figure, 4> kOptionalFigures = {{
+    {"bytes", &Performance::bytes},
+    {"flops", &Performance::flops},
+    {"memory_ms", &Performance::memory_ms},
+    {"matrix_ms", &Performance::matrix_ms},
+}};
+
 void write_performance(const Performance& performance, Json& standard, Json& ours) {
   standard["latency_ms"] = performance.latency_ms;
   standard["reference_latency_ms"] = performance.reference_latency_ms;
   standard["speedup_factor"] =
       performance.latency_ms > 0 ? performance.reference_latency_ms / performance.latency_ms : 0;
   for (const Figure& figure : kFigures) ours[figure.key] = performance.*figure.member;
+  for (const Figure& figure : kOptionalFigures) ours[figure.key] = performance.*figure.member;
   ours["calls"] = performance.calls;
   ours["quiet"] = performance.quiet;
   ours["baseline"] = performance.baseline;
@@ -42,6 +51,7 @@ Performance read_performance(const Field& standard, const Field& ours) {
   performance.latency_ms = standard["latency_ms"].number();
   performance.reference_latency_ms = standard["reference_latency_ms"].number();
   for (const Figure& figure : kFigures) performance.*figure.member = ours[figure.key].number();
+  for (const Figure& figure : kOptionalFigures) performance.*figure.member = ours[figure.key].number_or(0);
   performance.calls = static_cast<int>(ours["calls"].count());
   performance.quiet = ours["quiet"].boolean_or(false);
   performance.baseline = ours["baseline"].text();
@@ -78,6 +88,7 @@ Trace read_trace(const Field& root) {
   for (const Field& lib : evaluation["environment"]["libs"].members()) trace.libs[lib.key()] = lib.text();
   trace.timestamp = evaluation["timestamp"].text();
   trace.axes = ours["axes"].text();
+  trace.resources = ours["resources"].text_or("");
   trace.sandbox = ours["sandbox"].text();
   trace.clock_mhz = static_cast<int>(ours["clock_mhz"].count());
   trace.seconds = ours["seconds"].number();
@@ -100,6 +111,7 @@ std::string to_json(const Trace& trace) {
   if (trace.performance) write_performance(*trace.performance, evaluation["performance"], ours);
   evaluation["environment"] = {{"hardware", trace.hardware}, {"libs", trace.libs}};
   evaluation["timestamp"] = trace.timestamp;
+  if (!trace.resources.empty()) ours["resources"] = trace.resources;
   ours["sandbox"] = trace.sandbox;
   ours["clock_mhz"] = trace.clock_mhz;
   ours["seconds"] = trace.seconds;

@@ -5,13 +5,12 @@
 // time is that of the recording, replayed on new values in an arena that the candidate has never seen.
 #include "forge/judge/trial.h"
 
-#include <cxxabi.h>
-
 #include <algorithm>
 
 #include "base/error.h"
 #include "forge/judge/policy.h"
 #include "forge/judge/quiet.h"
+#include "forge/judge/resources.h"
 #include "forge/judge/timing.h"
 #include "forge/system/text.h"
 #include "measure/statistics.h"
@@ -27,12 +26,6 @@ constexpr double kPreemptedSeconds = 200e-6;
 constexpr std::size_t kSampleElements = 1U << 13;
 constexpr std::size_t kThoroughElements = 1U << 19;
 constexpr double kMilliseconds = 1e3;
-
-std::string demangle(const std::string& name) {
-  const std::unique_ptr<char, decltype(&std::free)> plain(abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr),
-                                                          &std::free);
-  return printable(std::string(plain ? plain.get() : name.c_str()).substr(0, 160));
-}
 
 struct Times {
   std::vector<Call> calls;
@@ -263,6 +256,10 @@ class Trial {
     performance.reference_latency_ms = measure::median(measured_.eager) * kMilliseconds;
     performance.baseline_latency_ms = baseline_seconds * kMilliseconds;
     performance.sol_latency_ms = bound.speed_of_light * kMilliseconds;
+    performance.bytes = bound.bytes;
+    performance.flops = bound.flops;
+    performance.memory_ms = bound.memory_seconds * kMilliseconds;
+    performance.matrix_ms = bound.matrix_seconds * kMilliseconds;
     performance.sol_score = sol_score(latency.seconds, baseline_seconds, bound.speed_of_light);
     performance.speedup = baseline_seconds / latency.seconds;
     performance.spread = latency.spread;

@@ -117,6 +117,23 @@ double sol_score(double latency, double baseline, double bound) {
   return (baseline - bound) / ((latency - bound) + (baseline - bound));
 }
 
+std::string diagnosis_of(const Verdict& verdict) {
+  std::string text;
+  for (const Trace& trace : verdict.traces) {
+    if (!trace.performance || trace.performance->bytes == 0) continue;
+    const Performance& figures = *trace.performance;
+    const auto rate = [&](double amount, std::string_view unit, double peak_ms) {
+      const std::string share = fmt::format(", {:.0f}% of the peak", 100 * peak_ms / figures.latency_ms);
+      return fmt::format("{:.4g} {}{}; ", amount / figures.latency_ms, unit, peak_ms > 0 ? share : "");
+    };
+    text += fmt::format("{} {}: {}{}the bound is {} time\n", short_name(trace), trace.axes,
+                        rate(figures.bytes / 1e6, "GB/s", figures.memory_ms),
+                        figures.flops > 0 ? rate(figures.flops / 1e9, "TFLOP/s", figures.matrix_ms) : "",
+                        figures.matrix_ms > figures.memory_ms ? "matrix" : "memory");
+  }
+  return printable(verdict.traces.empty() ? text : text + verdict.traces.front().resources);
+}
+
 std::string to_table(const Verdict& verdict) {
   if (verdict.traces.empty()) return "";
   std::vector<Row> rows = {

@@ -41,6 +41,10 @@ struct Performance {
   double speedup = 0;  // over the baseline
   double spread = 0;   // the calls' interquartile range over their median
   double wall_ms = 0;  // the fastest call by the judge's own clock, messages included
+  double bytes = 0;    // that the bound counts,
+  double flops = 0;
+  double memory_ms = 0;  // and what each takes at the device's peak
+  double matrix_ms = 0;
   int calls = 0;
   bool quiet = false;    // the device was seen to be idle around every call
   std::string baseline;  // "eager", "compiled" or the name of the problem's own
@@ -69,6 +73,7 @@ struct Trace {
   std::string log;  // why, in words that a worker can act on
   std::optional<Correctness> correctness;
   std::optional<Performance> performance;  // exactly when passed
+  std::string resources;                   // as in its Build
   std::string hardware;                    // times compare only where this is equal
   std::map<std::string, std::string> libs;
   std::string sandbox;  // as sandbox_kind() gives it
@@ -98,5 +103,7 @@ Verdict parse_verdict(const std::string& jsonl, const std::string& origin);
 
 // For people and models: a row for each workload, the totals, and the reason for each failure.
 std::string to_table(const Verdict& verdict);
+// Why it is no faster: each workload's bandwidth and rate against the device's peaks, and its kernels' registers.
+std::string diagnosis_of(const Verdict& verdict);
 
 }  // namespace wd::forge

@@ -303,6 +303,10 @@ std::vector<Attempt> Ledger::attempts_of(Id track_id) {
   return select_attempts(database_, "WHERE track = ? ORDER BY id", {track_id});
 }
 
+bool Ledger::has_failures(Id track_id) {
+  return !select_attempts(database_, "WHERE stage = 'failed' AND track = ? LIMIT 1", {track_id}).empty();
+}
+
 std::vector<Attempt> Ledger::former_bests() { return select_attempts(database_, "WHERE round >= 2", {}); }
 
 std::vector<Attempt> Ledger::attempts_in(std::string_view in_stage, int limit) {

@@ -89,6 +89,7 @@ class Ledger {
   // The attempt to build on: one that beat the best and waits to be measured again, else the best, else 0.
   Id leader_of(Id track);
   std::vector<Attempt> attempts_of(Id track);
+  bool has_failures(Id track);
   // Those that may once have been the best of a problem, present or not.
   std::vector<Attempt> former_bests();
   // Second measurements come first.

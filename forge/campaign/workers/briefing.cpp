@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "forge/campaign/resources.h"
+#include "forge/campaign/workers/lessons.h"
 #include "forge/system/text.h"
 
 namespace wd::forge {
@@ -12,6 +13,7 @@ namespace {
 constexpr std::size_t kListedWorkloads = 48;
 constexpr std::size_t kListedAttempts = 30;
 constexpr std::size_t kMaxFeedbackBytes = 12'000;
+constexpr std::size_t kMaxBorrowedBytes = 24'000;
 constexpr std::string_view kProtocolFile = "PROTOCOL.md";
 
 std::string fenced(std::string_view text) {
@@ -95,6 +97,29 @@ std::string history_section(Run& run, const Track& track) {
   return text;
 }
 
+std::string lessons_section(Run& run, const Track& track) {
+  const std::vector<Lesson> lessons = lessons_for(run, track);
+  if (lessons.empty()) return "";
+  std::string text = "\n## Lessons from similar problems\n";
+  for (const Lesson& lesson : lessons) {
+    text += "\n" + lesson.account;
+    // One kernel to borrow from is enough.
+    const std::string source = &lesson == &lessons.front() && lesson.winner ? listing(*lesson.winner) : "";
+    if (!source.empty() && source.size() <= kMaxBorrowedBytes) text += "\nIts best kernel:\n" + source;
+  }
+  return printable(run.secrets().redact(text));
+}
+
+// An offline run has compiled a candidate long before its verdict comes.
+std::string resources_of_pending(Run& run, const Attempt& attempt) {
+  if (!run.is_offline() || attempt.stage != stage::kExported) return "";
+  try {
+    return find_build(run.solution_of(attempt.id), run.target()).value_or(Build{}).resources;
+  } catch (const Error&) {
+    return "";  // `status` may be called on a host with no compiler
+  }
+}
+
 }  // namespace
 
 void install_documents(const Run& run) {
@@ -128,12 +153,12 @@ std::vector<Source> references_for(const Run& run, const std::string& language) 
 
 std::string task_for(Run& run, const Track& track, std::size_t max_bytes) {
   const Problem& problem = run.problem_of(track.id);
-  std::vector<std::string> sections = {problem_section(run, track), workloads_section(problem),
+  std::vector<std::string> sections = {problem_section(run, track),     workloads_section(problem),
                                        baseline_section(problem.rules), best_section(run, track),
-                                       history_section(run, track)};
+                                       history_section(run, track),     lessons_section(run, track)};
   // The least needed give way first; the problem itself never does.
   constexpr std::size_t kStubBytes = 160;
-  for (const std::size_t index : {4, 2, 1, 3}) {
+  for (const std::size_t index : {5, 4, 2, 1, 3}) {
     const std::size_t size = join(sections, "").size();
     std::string& section = sections[index];
     if (size <= max_bytes) break;
@@ -148,9 +173,10 @@ std::string feedback_on(Run& run, const Attempt& attempt) {
   if (attempt.tries > 0 && !attempt.settled() && !attempt.reason.empty()) {
     text += fmt::format("It is queued again: {}.\n", attempt.reason);
   }
-  if (const std::optional<Verdict> verdict = run.ledger().last_verdict(attempt.id)) {
-    text += "\n" + fenced(shorten(to_table(*verdict), kMaxFeedbackBytes));
-  }
+  const std::optional<Verdict> verdict = run.ledger().last_verdict(attempt.id);
+  if (verdict) text += "\n" + fenced(shorten(to_table(*verdict), kMaxFeedbackBytes));
+  const std::string diagnosis = verdict ? diagnosis_of(*verdict) : resources_of_pending(run, attempt);
+  if (!diagnosis.empty()) text += "\nWhat it uses of the device:\n\n" + fenced(shorten(diagnosis, kMaxFeedbackBytes));
   return printable(text);
 }
 

@@ -18,10 +18,11 @@ std::string protocol_of(const Run& run);
 // The reference documents for a track's language; those for every language if it has none.
 std::vector<Source> references_for(const Run& run, const std::string& language);
 
-// The problem, its baseline, the best kernel and the attempts so far, in about `max_bytes` at most.
+// The problem, its baseline, the best kernel, the attempts so far and lessons from similar problems, in about
+// `max_bytes` at most.
 std::string task_for(Run& run, const Track& track, std::size_t max_bytes = kNoLimit);
 
-// An attempt's outcome and its verdict's table.
+// An attempt's outcome, its verdict's table, and what it uses of the device.
 std::string feedback_on(Run& run, const Attempt& attempt);
 
 // Fills the worker's folder, and returns its path: PROTOCOL.md, TASK.md, problem/, best/ATTEMPT/ and references/.

@@ -94,8 +94,8 @@ TEST_F(CommandTest, AnAgentSubmitsToALiveRunWithinItsAllowance) {
       "planner": {"near_bound": 0.01, "patience": 1}, "workers": [{"kind": "agent", "attempts_per_turn": 2,
       "command": ["sh", "{run_dir}/../agent.sh", "{run_dir}"]}]})")});
   const std::string said = read_file(scratch_.path() / "said-0.txt");
-  for (const char* part :
-       {"INCORRECT_NUMERICAL", "wrong: 1", "new best", "right: 0", "turn's 2 attempts are spent", "third: 3"}) {
+  for (const char* part : {"INCORRECT_NUMERICAL", "wrong: 1", "new best", "the bound is memory time", "right: 0",
+                           "turn's 2 attempts are spent", "third: 3"}) {
     EXPECT_THAT(said, HasSubstr(part));
   }
   EXPECT_EQ(attempts().at(1).worker, "agent-1");
