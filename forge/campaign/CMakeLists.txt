@@ -1,5 +1,6 @@
 # The protocol, the schema, the page and the kernel templates are built into the program.
-file(GLOB resources CONFIGURE_DEPENDS protocol.md ledger/schema.sql report/style.css report/*.mustache templates/*.in)
+file(GLOB resources CONFIGURE_DEPENDS protocol.md planner/planning.md ledger/*.sql report/style.css
+     report/*.mustache templates/*.in)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${resources})
 set(embedded "")
 foreach(file IN LISTS resources)

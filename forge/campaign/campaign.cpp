@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "base/error.h"
+#include "forge/campaign/planner/agent.h"
 #include "forge/campaign/workers/briefing.h"
 #include "forge/campaign/workers/lessons.h"
 
@@ -111,7 +112,8 @@ std::optional<Descriptor> take_lock(const fs::path& file, double seconds, const 
 
 void enrol(Run& run, std::vector<ProblemRecord> problems, const std::string& detected_hardware) {
   const Config& config = run.config();
-  Enrolment enrolment{config.terms, config.executor.hardware, std::move(problems), config.languages, {}};
+  Enrolment enrolment{config.terms, config.executor.hardware,  std::move(problems), config.languages,
+                      {},           config.planner.has_value()};
   if (!detected_hardware.empty()) {
     require(enrolment.hardware.empty() || enrolment.hardware == detected_hardware,
             "the config asks for {}, and this host has {}", enrolment.hardware, detected_hardware);
@@ -162,8 +164,12 @@ Conclusion out_of_work(Ledger& ledger, const std::deque<Seat>& seats) {
   return {"the workers have nothing more to try"};
 }
 
-std::optional<Conclusion> conclusion_of(Run& run, const std::deque<Seat>& seats, bool serve_manual) {
+std::optional<Conclusion> conclusion_of(Run& run, const std::deque<Seat>& seats, PlanningAgent* planner,
+                                        bool serve_manual) {
   Ledger& ledger = run.ledger();
+  // Before the snapshot, which then holds whatever it reopened.
+  const std::int64_t outcomes = ledger.outcomes();
+  bool planned = planner == nullptr || planner->is_up_to_date();
   RunRecord record;
   bool judging = false;
   Id event = 0;
@@ -171,6 +177,7 @@ std::optional<Conclusion> conclusion_of(Run& run, const std::deque<Seat>& seats,
     record = ledger.run();
     judging = !ledger.attempts_in(stage::kQueued, 1).empty();
     event = ledger.last_event();
+    planned = planned && (planner == nullptr || outcomes == ledger.outcomes());
   });
   const Amounts& budget = record.terms.budget;
   if (budget.seconds > 0 && record.spent.seconds >= budget.seconds) return Conclusion{record.exhausted()};
@@ -179,15 +186,19 @@ std::optional<Conclusion> conclusion_of(Run& run, const std::deque<Seat>& seats,
   if (!std::ranges::all_of(seats, [&](const Seat& seat) { return seat.is_done_at(event); })) return std::nullopt;
   if (!record.exhausted().empty()) return Conclusion{record.exhausted()};
   if (serve_manual && awaits_manual_workers(run)) return std::nullopt;
+  if (!planned) {
+    planner->ask_for_last_word();
+    return std::nullopt;
+  }
   return out_of_work(ledger, seats);
 }
 
-Conclusion supervise(Run& run, const std::deque<Seat>& seats, const CampaignOptions& options,
+Conclusion supervise(Run& run, const std::deque<Seat>& seats, PlanningAgent* planner, const CampaignOptions& options,
                      const std::stop_token& stop) {
   std::optional<Conclusion> conclusion;
   Clock::time_point counted_until = Clock::now();
   const auto count_time = [&] { run.ledger().add_seconds(seconds_since(std::exchange(counted_until, Clock::now()))); };
-  while (!(conclusion = conclusion_of(run, seats, options.start_workers)) && sleep_for(kTickSeconds, stop)) {
+  while (!(conclusion = conclusion_of(run, seats, planner, options.start_workers)) && sleep_for(kTickSeconds, stop)) {
     if (seconds_since(counted_until) >= kHeartbeatSeconds) count_time();
     if (options.on_progress) options.on_progress();
   }
@@ -236,6 +247,9 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
       if (number == 1) leaders.push_back(&seats.back());
     }
   }
+  std::unique_ptr<PlanningAgent> planner;
+  if (options.start_workers && run.config().planner)
+    planner = std::make_unique<PlanningAgent>(run, *run.config().planner);
   ThreadGroup threads(options.stop);
   const std::shared_ptr<Executor> executor = options.executor(run, threads.token());
   install_documents(run);
@@ -249,8 +263,13 @@ Conclusion run_campaign(Run& run, const CampaignOptions& options) {
   run.tracer().rest();
 
   serve_queue(run, executor, threads);
-  for (Seat& seat : seats) threads.spawn([&seat, stop = threads.token()] { seat.work(stop); });
-  Conclusion conclusion = supervise(run, seats, options, threads.token());
+  if (planner) threads.spawn([&, stop = threads.token()] { planner->work(stop); });
+  for (Seat& seat : seats) {
+    threads.spawn([&, stop = threads.token()] {
+      if (run.wait_until([&] { return !planner || planner->has_begun(); }, stop)) seat.work(stop);
+    });
+  }
+  Conclusion conclusion = supervise(run, seats, planner.get(), options, threads.token());
   try {
     threads.finish();
   } catch (const BusyHost& busy) {

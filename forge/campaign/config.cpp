@@ -16,6 +16,7 @@ namespace {
 constexpr int kVersion = 1;
 constexpr int kMaxThreads = 1024;
 constexpr double kMaxSeconds = 1e9;
+constexpr double kPlanningSeconds = 600;
 constexpr int kMaxCount = 1'000'000'000;
 constexpr const char* kWithheld = "withheld-from-the-ledger";
 
@@ -113,6 +114,32 @@ Endpoint read_endpoint(Section& section) {
   return endpoint;
 }
 
+void read_command(Section& section, TeamConfig& team) {
+  const Field command = section["command"];
+  team.command = command.texts();
+  if (team.command.empty()) command.reject("expected the program and its arguments, as a list");
+  if (const Field env = section["env"])
+    std::ranges::transform(env.items(), std::back_inserter(team.env), read_variable_name);
+  section.number("turn_seconds", team.turn_seconds, 0.001, kMaxSeconds);
+}
+
+TeamConfig read_planning_agent(const Field& field) {
+  Section section(field);
+  TeamConfig agent;
+  agent.name = kPlannerName;
+  agent.turn_seconds = kPlanningSeconds;
+  if (one_of(section["kind"], {"model", "command"}) == 0) {
+    agent.kind = TeamConfig::Kind::kModel;
+    agent.endpoint = read_endpoint(section);
+  } else {
+    agent.kind = TeamConfig::Kind::kAgent;
+    read_command(section, agent);
+  }
+  section.number("max_faults", agent.max_faults, 1, kMaxCount);
+  section.finish();
+  return agent;
+}
+
 TeamConfig read_team(const Field& field) {
   using Kind = TeamConfig::Kind;
   Section section(field);
@@ -138,14 +165,7 @@ TeamConfig read_team(const Field& field) {
     section.number("attempts_per_turn", team.attempts_per_turn, 1, kMaxCount);
   }
   if (team.kind == Kind::kModel) team.endpoint = read_endpoint(section);
-  if (team.kind == Kind::kAgent) {
-    const Field command = section["command"];
-    team.command = command.texts();
-    if (team.command.empty()) command.reject("expected the program and its arguments, as a list");
-    if (const Field env = section["env"])
-      std::ranges::transform(env.items(), std::back_inserter(team.env), read_variable_name);
-    section.number("turn_seconds", team.turn_seconds, 0.001, kMaxSeconds);
-  }
+  if (team.kind == Kind::kAgent) read_command(section, team);
   section.finish();
   return team;
 }
@@ -206,7 +226,8 @@ ExecutorConfig read_executor(const Field& field) {
   return executor;
 }
 
-void read_terms(Section& root, Terms& terms) {
+void read_terms(Section& root, Config& config) {
+  Terms& terms = config.terms;
   Section budget(root["budget"]);
   budget.number("attempts", terms.budget.attempts, 1, kMaxCount);
   budget.number("seconds", terms.budget.seconds, 0.001, kMaxSeconds);
@@ -218,6 +239,12 @@ void read_terms(Section& root, Terms& terms) {
   planner.number("min_gain", terms.policy.min_gain, 0, 1);
   planner.number("min_attempts", terms.policy.min_attempts, 0, kMaxCount);
   planner.number("max_pending", terms.policy.max_pending, 1, kMaxCount);
+  PlannerConfig planning;
+  planner.number("period", planning.period, 1, kMaxCount);
+  if (const Field agent = planner["agent"]) {
+    planning.agent = read_planning_agent(agent);
+    config.planner = std::move(planning);
+  }
   planner.finish();
 }
 
@@ -237,17 +264,26 @@ void read_languages(Section& root, const fs::path& folder, Config& config) {
 std::string without_secrets(const std::string& text) {
   Json root = Json::parse(text);
   bool changed = false;
-  for (Json& worker : root["workers"]) {
+  const auto withhold = [&](Json& worker) {
     const std::string url = worker.value("url", "");
     const bool has_body = worker.contains("extra_body") && !worker["extra_body"].empty();
     if (contains(url, "?")) worker["url"] = url.substr(0, url.find('?') + 1) + kWithheld;
     if (has_body) worker["extra_body"] = {{kWithheld, true}};
     changed = changed || has_body || contains(url, "?");
-  }
+  };
+  for (Json& worker : root["workers"]) withhold(worker);
+  const Json::json_pointer agent("/planner/agent");
+  if (root.contains(agent) && root[agent].is_object()) withhold(root[agent]);
   return changed ? dump(root, 2) : text;
 }
 
 }  // namespace
+
+std::vector<TeamConfig> Config::callers() const {
+  std::vector<TeamConfig> all = teams;
+  if (planner) all.push_back(planner->agent);
+  return all;
+}
 
 Config parse_config(const std::string& text, const fs::path& file) {
   Config config;
@@ -262,7 +298,7 @@ Config parse_config(const std::string& text, const fs::path& file) {
   }
   if (const Field workers = root["workers"]) config.teams = read_teams(workers);
   config.executor = read_executor(root["executor"]);
-  read_terms(root, config.terms);
+  read_terms(root, config);
   read_languages(root, folder, config);
   if (const Field protocol = root["protocol"]) config.protocol = folder / protocol.name();
   for (const std::string& earlier : root["lessons"].texts()) config.lessons.push_back(folder / earlier);

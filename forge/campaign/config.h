@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -41,14 +42,23 @@ struct ExecutorConfig {
   double poll_seconds = 5;                 // kSlurm
 };
 
+struct PlannerConfig {
+  TeamConfig agent;  // kModel, or kAgent for a command
+  int period = 16;   // outcomes between consultations
+};
+
 struct Config {
   Terms terms;
   std::vector<TeamConfig> teams = {TeamConfig{}};
+  std::optional<PlannerConfig> planner;  // none: the rule alone
   ExecutorConfig executor;
   std::vector<std::string> languages;                       // none: any
   std::map<std::string, std::vector<fs::path>> references;  // by language, or "all"
   std::vector<fs::path> lessons;                            // the folders of earlier runs
   fs::path protocol;                                        // empty: the built-in one
+
+  // The teams and the planning agent: all that may hold a secret.
+  [[nodiscard]] std::vector<TeamConfig> callers() const;
 };
 
 // No text and no file give the defaults. Paths start at the file's folder. Throws wd::Error, naming the line and field.

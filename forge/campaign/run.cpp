@@ -46,10 +46,13 @@ Run::Run(const fs::path& folder)
     : folder_(existing(folder)),
       ledger_(folder_ / kLedgerFile),
       config_(stored_config(ledger_)),
-      secrets_(config_.teams) {}
+      secrets_(config_.callers()) {}
 
 Run::Run(const fs::path& folder, Config config)
-    : folder_(created(folder)), ledger_(folder_ / kLedgerFile), config_(std::move(config)), secrets_(config_.teams) {}
+    : folder_(created(folder)),
+      ledger_(folder_ / kLedgerFile),
+      config_(std::move(config)),
+      secrets_(config_.callers()) {}
 
 bool Run::exists(const fs::path& folder) { return fs::is_regular_file(folder / kLedgerFile); }
 

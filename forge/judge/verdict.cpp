@@ -143,8 +143,7 @@ std::string to_table(const Verdict& verdict) {
   std::string text = fmt::format("{} for {} on {}\n{}{} of {} passed", first.solution, first.definition, first.hardware,
                                  align(rows), column(verdict, &Performance::speedup).size(), verdict.traces.size());
   if (verdict.passed())
-    text += fmt::format("; mean SOL score {:.3f}, speed-up {:.2f}x", verdict.sol_score(),
-                        verdict.speedup());
+    text += fmt::format("; mean SOL score {:.3f}, speed-up {:.2f}x", verdict.sol_score(), verdict.speedup());
   const auto unguarded = [](const Trace& trace) { return trace.performance && !trace.performance->quiet; };
   if (std::ranges::any_of(verdict.traces, unguarded)) text += "; timed with no check for other load";
   return printable(text + "\n" + reasons(verdict));

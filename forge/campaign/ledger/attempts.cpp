@@ -179,6 +179,8 @@ void Ledger::apply(Attempt attempt, const Verdict& verdict) {
                     {attempt.id, attempt.latency_ms, efficiency_of(verdict), attempt.track});
     database_.query("UPDATE efforts SET since_gain = 0, declined = '' WHERE track = ? AND team != ?",
                     {attempt.track, attempt.team});
+    if (Directive ordered = directive(attempt.track); std::exchange(ordered.reopenings, 0) > 0)
+      store(attempt.track, ordered);
     const double gain = gain_of(attempt.latency_ms, before.latency_ms, before.efficiency);
     settle(std::move(attempt), stage::kBest, gain);
   }

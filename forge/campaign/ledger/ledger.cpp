@@ -59,8 +59,7 @@ std::vector<Event> select_events(Database& database, const char* clause, Databas
 
 void install_schema(Database& database) {
   database.writing([&] {
-    database.run_script(
-        fmt::format("{} PRAGMA user_version = {}", resource("schema.sql"), Ledger::kSchemaVersion).c_str());
+    database.run_script(fmt::format("{}{}", resource("schema.sql"), resource("upgrade_to_2.sql")).c_str());
     database.query("INSERT INTO run (id) VALUES (?)", {new_run_id()});
   });
 }
@@ -84,19 +83,24 @@ fs::path created_if_missing(const fs::path& file) {
 
 Ledger::Ledger(const fs::path& file) : database_(created_if_missing(file)) {
   if (file == kInMemory) install_schema(database_);
-  int version = 0;
-  database_.reading([&] { version = database_.value<int>("PRAGMA user_version"); });
-  if (version == 0)
+  int found = 0;
+  database_.reading([&] { found = version(); });
+  if (found <= 0)
     fail(ErrorKind::kBadFile, "{}: the ledger is empty or damaged; restore it from a copy", file.string());
-  if (version != kSchemaVersion) {
-    fail(ErrorKind::kBadFile, "{}: the ledger has schema version {}, and this warpforge reads version {}",
-         file.string(), version, kSchemaVersion);
+  if (found > kSchemaVersion) {
+    fail(ErrorKind::kBadFile, "{}: the ledger has schema version {}, and this warpforge reads up to version {}",
+         file.string(), found, kSchemaVersion);
   }
 }
 
 void Ledger::enrol(const Enrolment& enrolment) {
   require_whole();
   database_.writing([&] {
+    if (version() == 1) database_.run_script(std::string(resource("upgrade_to_2.sql")).c_str());
+    if (!enrolment.has_planning_agent && !directives().empty()) {
+      database_.query("DELETE FROM directives");
+      log(event_kind::kPlan, 0, "", "the config has no planning agent now, so its decisions lapse");
+    }
     if (!enrolment.hardware.empty()) {
       require(
           run().hardware == enrolment.hardware || !database_.value<bool>("SELECT max(latency_ms) > 0 FROM attempts"),

@@ -19,6 +19,7 @@ struct Enrolment {
   std::vector<ProblemRecord> problems;
   std::vector<std::string> languages;  // none: one track for each problem, in any language
   std::vector<std::string> teams;
+  bool has_planning_agent = false;  // if not, an earlier one's directives lapse
 };
 
 struct TurnRequest {
@@ -37,11 +38,12 @@ struct Admission {
 
 class Ledger {
  public:
-  static constexpr int kSchemaVersion = 1;
+  static constexpr int kSchemaVersion = 2;
+  static constexpr int kMaxReopenings = 3;
   static constexpr int kMaxTries = 3;
   static constexpr const char* kInMemory = ":memory:";
 
-  // Creates the file if it is missing.
+  // Creates the file if it is missing. One of version 1 is used as it is, until enrol() upgrades it.
   explicit Ledger(const fs::path& file);
 
   void require_whole() { database_.require_whole(); }
@@ -75,6 +77,11 @@ class Ledger {
   std::optional<WorkerRecord> worker(const std::string& name);
   std::vector<WorkerRecord> workers();
 
+  // A planning agent: directives.cpp. decide throws wd::Error, saying why, if the decision cannot be followed.
+  void decide(const Decision& decision);
+  Directive directive(Id track);
+  std::int64_t outcomes();  // how many attempts and fruitless turns have ended
+
   // Attempts: attempts.cpp. submit reads `track`, `worker`, `team`, `digest`, `language`, `note`, `family`, `point`.
   Admission submit(const Attempt& draft, const std::string& solution_json);
   // These three do nothing, and the last two return false, unless `job` is still in the same round and try.
@@ -102,12 +109,15 @@ class Ledger {
   void mark_told(const Attempt& told);
 
  private:
+  int version() { return database_.value<int>("PRAGMA user_version"); }
   void enrol_problem(const ProblemRecord& problem, const std::vector<std::string>& languages);
   void set_state(const Track& track, std::string_view state, const std::string& reason);
   void review(Id track);
   std::vector<Standing> standings(const TurnRequest& request);
   Effort effort(Id track, const std::string& team);
   void store(Id track, const std::string& team, const Effort& effort);
+  std::map<Id, Directive> directives();
+  void store(Id track, const Directive& directive);
 
   std::string refusal_for(const std::string& worker);
   bool awaits(const Attempt& job);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,8 @@ using Id = std::int64_t;
 
 // The team of workers that were started by hand.
 inline constexpr std::string_view kManualTeam = "manual";
+
+inline constexpr std::string_view kPlannerName = "planner";
 
 // As a budget, 0 is no limit.
 struct Amounts {
@@ -74,6 +77,25 @@ struct Track {
   [[nodiscard]] std::string label() const { return language.empty() ? name : name + " (" + language + ")"; }
 };
 
+// What stands of a planning agent's decisions on a track.
+struct Directive {
+  double priority = 1;
+  std::string direction;
+  std::string accepted;  // why; empty unless it is
+  int reopenings = 0;    // since the last new best
+
+  [[nodiscard]] bool closes(bool solved) const { return solved && !accepted.empty(); }
+};
+
+struct Decision {
+  enum class Action : std::uint8_t { kNone, kAccept, kReopen };
+  Id track = 0;
+  std::optional<double> priority;
+  std::optional<std::string> direction;
+  Action action = Action::kNone;
+  std::string reason;
+};
+
 struct WorkerRecord {
   std::string name;
   std::string team;
@@ -125,6 +147,7 @@ struct Attempt {
 
 namespace event_kind {
 inline constexpr std::string_view kAssign = "assign";
+inline constexpr std::string_view kPlan = "plan";
 inline constexpr std::string_view kDecline = "decline";
 inline constexpr std::string_view kResult = "result";
 inline constexpr std::string_view kRetry = "retry";

@@ -1,3 +1,4 @@
+-- Version 1. The files named upgrade_to_*.sql lead on from it.
 CREATE TABLE run (
   id TEXT NOT NULL,
   config TEXT NOT NULL DEFAULT '',

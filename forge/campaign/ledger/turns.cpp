@@ -68,6 +68,14 @@ std::vector<Standing> Ledger::standings(const TurnRequest& request) {
         read_effort(row, standing.effort);
         if (request.shares.contains(standing.track)) standing.share = request.shares.at(standing.track);
       });
+  const std::map<Id, Directive> ordered = directives();
+  for (Standing& standing : standings) {
+    const auto found = ordered.find(standing.track);
+    if (found == ordered.end()) continue;
+    standing.priority = found->second.priority;
+    standing.accepted = found->second.closes(standing.solved);
+    standing.reopened = found->second.reopenings > 0;
+  }
   // A contender has its time, and waits only for a faster one's second measurement. Offline, that takes a whole trip.
   database_.query("SELECT track FROM attempts WHERE stage = 'contender' AND team = ?", {team}, [&](Row row) {
     Id track_id = 0;
@@ -145,7 +153,12 @@ void Ledger::review(Id track_id) {
   const Track current = track(track_id);
   if (current.state == track_state::kBlocked) return;
   const Policy policy = run().terms.policy;
-  if (is_near_bound(current.efficiency, policy)) {
+  const Directive ordered = directive(track_id);
+  if (ordered.closes(current.best != 0)) {
+    set_state(current, track_state::kAccepted, "the planner: " + ordered.accepted);
+    return;
+  }
+  if (is_near_bound(current.efficiency, policy) && ordered.reopenings == 0) {
     set_state(current, track_state::kAccepted, fmt::format("at {:.0f}% of its bound", 100 * current.efficiency));
     return;
   }

@@ -21,7 +21,8 @@ double expected_gain(const Standing& standing) {
   // Hope fades with every attempt, since the easy gains come first.
   const double rate = effort.recent_gain + kHopedGain / (1 + effort.judged);
   // Attempts made side by side cannot learn from each other.
-  return standing.share * headroom(standing.efficiency) * rate / (1 + std::max(standing.active, effort.pending));
+  return standing.priority * standing.share * headroom(standing.efficiency) * rate /
+         (1 + std::max(standing.active, effort.pending));
 }
 
 int attempts_owed(const Standing& standing, const Policy& policy) {
@@ -31,8 +32,8 @@ int attempts_owed(const Standing& standing, const Policy& policy) {
 
 bool is_open(const Standing& standing, const Policy& policy) {
   const Effort& effort = standing.effort;
-  return !is_near_bound(standing.efficiency, policy) && effort.pending < policy.max_pending &&
-         effort.since_gain + effort.pending < policy.patience;
+  if (standing.accepted || (is_near_bound(standing.efficiency, policy) && !standing.reopened)) return false;
+  return effort.pending < policy.max_pending && effort.since_gain + effort.pending < policy.patience;
 }
 
 std::string explain(const Standing& standing, const Policy& policy, int open) {
@@ -43,6 +44,7 @@ std::string explain(const Standing& standing, const Policy& policy, int open) {
   std::string room =
       standing.solved ? fmt::format("at {:.0f}% of its bound", 100 * standing.efficiency) : std::string("unsolved");
   if (standing.share < 1) room += fmt::format(", {:.1f}% of its model's time", 100 * standing.share);
+  if (standing.priority != 1) room += fmt::format(", priority {:g} from the planner", standing.priority);
   return fmt::format("largest expected gain of {} open ({:.1f}%): {}, recent gain {:.1f}%, {} attempts judged", open,
                      100 * expected_gain(standing), room, 100 * effort.recent_gain, effort.judged);
 }

@@ -34,6 +34,10 @@ struct Standing {
   int active = 0;         // workers on it now, of any team
   Effort effort;
   double share = 1;  // of its model's time
+  // From a planning agent:
+  double priority = 1;
+  bool accepted = false;
+  bool reopened = false;  // so it stays open near its bound
 };
 
 struct Choice {

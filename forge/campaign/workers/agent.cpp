@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "forge/campaign/workers/agent_command.h"
 #include "forge/campaign/workers/briefing.h"
 #include "forge/campaign/workers/worker.h"
 #include "forge/system/text.h"
@@ -44,43 +45,14 @@ void add_permissions(std::vector<std::string>& command) {
   }
 }
 
-Environment environment_for(const TeamConfig& team) {
-  Environment environment = variables_named(team.env);
-  for (const std::string& name : team.env)
-    require(environment.contains(name), "worker {}: the variable {} is not set", team.name, name);
-  environment.merge(variables_named({"PATH",
-                                     "HOME",
-                                     "USER",
-                                     "LOGNAME",
-                                     "SHELL",
-                                     "LANG",
-                                     "LC_ALL",
-                                     "TERM",
-                                     "TZ",
-                                     "TMPDIR",
-                                     "XDG_CONFIG_HOME",
-                                     "XDG_CACHE_HOME",
-                                     "LD_LIBRARY_PATH",
-                                     "CXX",
-                                     "CUDA_HOME",
-                                     "CUDA_VISIBLE_DEVICES",
-                                     "CUTLASS_DIR",
-                                     "WARPFORGE_PYTHON",
-                                     "WARPFORGE_CACHE",
-                                     "WARPFORGE_SANDBOX",
-                                     "WARPFORGE_LOAD"}));
-  environment["PATH"] = fs::canonical("/proc/self/exe").parent_path().string() + ":" + environment["PATH"];
-  return environment;
+TeamConfig with_permissions(TeamConfig team) {
+  add_permissions(team.command);
+  return team;
 }
 
 class AgentWorker : public Worker {
  public:
-  explicit AgentWorker(TeamConfig team) : team_(std::move(team)), environment_(environment_for(team_)) {
-    add_permissions(team_.command);
-    const std::optional<fs::path> program = find_program(team_.command.front());
-    require(program.has_value(), "worker {}: the program {} was not found", team_.name, team_.command.front());
-    team_.command.front() = fs::absolute(*program);  // it starts in another folder
-  }
+  explicit AgentWorker(TeamConfig team) : team_(std::move(team)), command_(with_permissions(team_)) {}
 
   std::string work(const Turn& turn) override {
     const fs::path folder = prepare_work_folder(turn.run, turn.worker);
@@ -98,24 +70,14 @@ class AgentWorker : public Worker {
 
  private:
   [[nodiscard]] ProcessSpec spec_for(const Turn& turn, const fs::path& folder) const {
-    ProcessSpec spec;
-    spec.input = fmt::format(
+    const std::string prompt = fmt::format(
         "{}\n{}\n## This turn\n\nYou are in your work folder, with up to {} attempts and {:g} minutes. Write "
         "`candidate.cu`, `.cpp`, `.py` or `.json`, judge it with `warpforge submit {} FILE --note "
         "\"the idea\"`, and iterate. Stay on this problem, and exit when you are done.\n",
         protocol_of(turn.run), read_text(folder / "TASK.md"), team_.attempts_per_turn, team_.turn_seconds / 60,
         shell_quoted(turn.run.folder()));
-    write_file(folder / "PROMPT.md", spec.input);
-    for (std::string word : team_.command) {
-      word = replace_all(word, "{prompt_file}", (folder / "PROMPT.md").string());
-      word = replace_all(word, "{work_dir}", folder.string());
-      spec.argv.push_back(replace_all(word, "{run_dir}", turn.run.folder().string()));
-    }
-    spec.directory = folder;
-    spec.environment = environment_;
-    spec.environment["WARPFORGE_RUN"] = turn.run.folder();
+    ProcessSpec spec = command_.spec(turn.run, folder, prompt);
     spec.environment["WARPFORGE_WORKER"] = turn.worker.name;
-    spec.timeout_seconds = team_.turn_seconds;
     spec.kept_output_bytes = kKeptLogBytes;
     spec.merge_output = true;
     spec.stop = turn.stop;
@@ -136,7 +98,7 @@ class AgentWorker : public Worker {
   }
 
   TeamConfig team_;
-  Environment environment_;
+  AgentCommand command_;
 };
 
 }  // namespace

@@ -83,6 +83,21 @@ TEST_F(FirstLedger, OpensWhole) {
   EXPECT_FALSE(fs::exists(out_ / "ledger.sqlite-shm"));
 }
 
+TEST_F(FirstLedger, TakesWorkAsItIsAndLosesNothingInItsUpgrade) {
+  const auto version = [&] { return Database(out_ / "ledger.sqlite").value<int>("PRAGMA user_version"); };
+  Ledger ledger(out_ / "ledger.sqlite");
+  ledger.decline(1, "manual", "no ideas");
+  ledger.begin_turn({"ada", "manual"});
+  EXPECT_EQ(version(), 1);
+  ledger.enrol({ledger.run().terms, "", ledger.problems(), {}, {}, true});
+  EXPECT_EQ(version(), Ledger::kSchemaVersion);
+  ledger.decide({1, 2.0, "Unroll.", Decision::Action::kNone, "a test"});
+  EXPECT_EQ(ledger.directive(1).direction, "Unroll.");
+  EXPECT_THAT(events(), ::testing::StartsWith(stored("decisions.txt")));
+  EXPECT_EQ(forge::Run(out_).solution_of(2).sources.at(0).content, "not C++\n");
+  EXPECT_EQ(ledger.attempts_of(1).size(), 3);
+}
+
 TEST_F(FirstLedger, HasItsScoreUnderTheBoundMeasuredAgain) {
   Ledger ledger(out_ / "ledger.sqlite");
   const Enrolment same = {ledger.run().terms, "", ledger.problems(), {}, {}};
