@@ -13,7 +13,7 @@ from ._views import DTYPES, FLOATS, INTEGERS, checked, require_form, row_stride,
 from .options import decode_experts, decode_rule
 
 Tensors = Sequence[torch.Tensor | None]
-_CPU_CHUNK_TOKENS = 64  # a larger workspace would go unused there
+_CPU_CHUNK_TOKENS = 1024  # a larger workspace would go unused there
 
 
 @dataclass(frozen=True)

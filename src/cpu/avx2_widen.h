@@ -1,26 +1,65 @@
-// Widening 32 neighbouring codes, a step, to four vectors of floats. Every element type splits most cheaply into even
-// and odd columns, so the vectors hold columns 0,2..14, 1,3..15, 16,18..30 and 17,19..31.
+// Widening a step of codes to four vectors of floats. Each element type leaves the columns in the order that costs it
+// least, and the inputs are put in that order.
 #pragma once
 
-#include <immintrin.h>
+#include <type_traits>
 
-#include <array>
-#include <cstdint>
-
-#include "format/matrix.h"
-
-// Set on each function, not on the file, so that no inline function shared with other files is compiled for AVX2.
-#define WD_AVX2 [[gnu::target("avx2,fma,f16c")]]
-#define WD_AVX2_INLINE WD_AVX2 [[gnu::always_inline]] inline
+#include "cpu/avx2.h"
+#include "cpu/avx2_tables.h"
 
 namespace wd::cpu::avx2 {
 
-constexpr int kStep = 32;
-constexpr int kParts = 4;
+// A scale of a fixed one-byte type goes into its weights, since those products are exact. Any other multiplies a sum.
+template <class Codec>
+constexpr bool kScalesWeights = Codec::kScaleDtype != WD_DTYPE_DEFAULT && !Codec::kExceptions;
+template <class Codec>
+constexpr bool kScalesSums = Codec::kScaled && !kScalesWeights<Codec>;
 
-WD_AVX2_INLINE __m256i load_256(const void* address) {
-  return _mm256_loadu_si256(static_cast<const __m256i*>(address));
-}
+// One row, by steps from the first of its vector columns.
+template <class Codec>
+class RowReader {
+ public:
+  static constexpr int kStepBytes = kStep * Codec::Element::kBits / 8;
+
+  WD_AVX2_INLINE void start(const Matrix& matrix, int expert, int row, int first_column) {
+    codes_ = octet_address<Codec::Element::kBits>(matrix.weights.at(expert, row), first_column);
+    if constexpr (Codec::kScaled) scales_ = matrix.scale_row(expert, row);
+    if constexpr (kScalesWeights<Codec>) scales_ += matrix.block_column(first_column);
+    if constexpr (Codec::kZeroPoints) zero_points_ = matrix.zero_points.at(expert, row / 8) + row % 8 / 2;
+    zero_point_shift_ = row % 2 * 4;
+  }
+
+  [[nodiscard]] const uint8_t* codes(int64_t step) const { return codes_ + step * kStepBytes; }
+
+  // Where scales go into weights: that of the step's first or second half.
+  [[nodiscard]] uint8_t scale_byte(int64_t step, int half) const {
+    return scales_[Codec::kSpan == kStep ? step : 2 * step + half];
+  }
+
+  // Must precede the steps of each scale block.
+  void enter_block(int64_t block) {
+    if constexpr (Codec::kZeroPoints) zero_point_ = (zero_points_[4 * block] >> zero_point_shift_) & 15;
+  }
+
+  [[nodiscard]] int64_t zero_point() const {
+    return Codec::kZeroPoints ? zero_point_ : static_cast<int64_t>(Uint4Element::kDefaultZeroPoint);
+  }
+
+  // Where scales multiply sums.
+  [[nodiscard]] WD_AVX2_INLINE __m256 scale(wd_dtype dtype, int64_t block) const {
+    if (dtype == WD_F32) return _mm256_set1_ps(load_float(scales_ + 4 * block, WD_F32));
+    if (dtype == WD_E8M0) return _mm256_set1_ps(kE8m0Values[scales_[block]]);
+    const __m256i copies = _mm256_set1_epi16(static_cast<int16_t>(load_bits(scales_ + 2 * block, WD_F16)));
+    return dtype == WD_F16 ? _mm256_cvtph_ps(_mm256_castsi256_si128(copies)) : half_of_pairs(copies, 0);
+  }
+
+ private:
+  const uint8_t* codes_ = nullptr;
+  const uint8_t* scales_ = nullptr;
+  const uint8_t* zero_points_ = nullptr;
+  int64_t zero_point_ = 0;
+  int zero_point_shift_ = 0;
+};
 
 // Widening reads E4M3's NaN as a number, so its codes are watched.
 template <class Element>
@@ -42,151 +81,158 @@ struct NanLookout<E4m3Element> {
   }
 };
 
-// After load(), part() gives the step's values divided by kGain.
-template <class Element>
+// After load(), part() gives the step's values over kGain. input_part() gives the BF16 inputs that they multiply.
+template <class Codec, class Element = typename Codec::Element>
 struct Widener;
 
-struct WidensInPlace {
+// The parts hold columns 0,2..14, 1,3..15, 16,18..30 and 17,19..31.
+struct EvenAndOdd {
+  WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
+    return half_of_pairs(load_256(x + index / 2 * 16), index % 2);
+  }
+};
+
+template <class Codec>
+struct Widener<Codec, Bf16Element> : EvenAndOdd {
   static constexpr float kGain = 1;
   static constexpr bool kLoadsAhead = false;
-  const uint8_t* step = nullptr;
+  const uint8_t* codes;
 
-  void load(const void* codes) { step = static_cast<const uint8_t*>(codes); }
-};
-
-template <>
-struct Widener<Bf16Element> : WidensInPlace {
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 /*zero_point*/ = __m256{}) const {
-    const __m256i pairs = load_256(step + index / 2 * sizeof(__m256i));
-    return _mm256_castsi256_ps(index % 2 == 0 ? _mm256_slli_epi32(pairs, 16) : pairs & _mm256_set1_epi32(-0x10000));
+  void load(const RowReader<Codec>& row, int64_t step) { codes = row.codes(step); }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
+    return half_of_pairs(load_256(codes + index / 2 * sizeof(__m256i)), index % 2);
   }
 };
 
-template <>
-struct Widener<Uint4Element> : WidensInPlace {
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 zero_point) const {
-    const __m256i pairs = _mm256_cvtepu8_epi32(_mm_loadu_si64(step + index / 2 * sizeof(uint64_t)));
-    return _mm256_cvtepi32_ps(index % 2 == 0 ? pairs & _mm256_set1_epi32(15) : _mm256_srli_epi32(pairs, 4)) -
-           zero_point;
+// Two byte shuffles look up 32 BF16 numbers. The first part holds columns 0,4,8,12,1,5,9,13, and the others those plus
+// 2, 16 and 18.
+template <class Codec>
+struct Widener<Codec, E2m1Element> {
+  static constexpr float kGain = 1;
+  static constexpr bool kLoadsAhead = false;
+  __m256i pairs[2];
+
+  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
+    const __m256i shifts = _mm256_setr_epi64x(0, 0, 4, 4);
+    const __m256i codes = _mm256_srlv_epi64(load_128_twice(row.codes(step)), shifts) & _mm256_set1_epi8(15);
+    WD_UNROLLED(int half = 0; half < 2; ++half) {
+      const NibbleTable& table =
+          (Codec::kScaleDtype == WD_E8M0 ? kMxfp4Tables : kNvfp4Tables)[row.scale_byte(step, half)];
+      const __m256i low = _mm256_shuffle_epi8(load_128_twice(table.low.data()), codes);
+      const __m256i high = _mm256_shuffle_epi8(load_128_twice(table.high.data()), codes);
+      pairs[half] = half == 0 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+    }
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const { return half_of_pairs(pairs[index / 2], index % 2); }
+
+  WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
+    const __m256i both =
+        _mm256_permutevar8x32_epi32(load_256(x + index / 2 * 16), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    const __m256 even = half_of_pairs(both, 0);
+    const __m256 odd = half_of_pairs(both, 1);
+    return index % 2 == 0 ? _mm256_permute2f128_ps(even, odd, 0x20) : _mm256_permute2f128_ps(even, odd, 0x31);
   }
 };
 
-// The FP16 numbers wait in memory, from which AMD's cores convert three times as fast as from halves of a register.
+// A lane holds four codes, and part i takes the i-th. Under the exponent that makes its last place 1, a code stays
+// where it is, and one subtraction takes off both the leading one and the zero point.
+template <class Codec>
+struct Widener<Codec, Uint4Element> {
+  static constexpr float kGain = 1;
+  static constexpr bool kLoadsAhead = false;
+  __m256 codes;
+  const Int4Offsets* offsets;
+
+  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(row.codes(step)));
+    codes = in_register(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytes) | _mm256_set1_epi32(kFloatInfinityBits)));
+    offsets = &kInt4Offsets[row.zero_point()];
+    if constexpr (Codec::kZeroPoints)
+      asm volatile("" : "+r"(offsets));  // or they are copied to the stack for each block
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
+    const auto kept = std::bit_cast<float>(std::bit_cast<int>(kInt4Offsets[0][index][0]) | 15 << 4 * index);
+    return _mm256_and_ps(codes, _mm256_set1_ps(kept)) - _mm256_load_ps((*offsets)[index].data());
+  }
+
+  WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
+    const __m256 low = _mm256_castsi256_ps(_mm256_permute2x128_si256(load_256(x), load_256(x + 16), 0x20));
+    const __m256 high = _mm256_castsi256_ps(_mm256_permute2x128_si256(load_256(x), load_256(x + 16), 0x31));
+    const __m256 pairs = index < 2 ? _mm256_shuffle_ps(low, high, 0x88) : _mm256_shuffle_ps(low, high, 0xdd);
+    return half_of_pairs(_mm256_castps_si256(pairs), index % 2);
+  }
+};
+
+// The FP16 numbers wait in memory, from which AMD's cores convert twice as fast as from halves of a register.
 struct WidensThroughF16 {
   static constexpr bool kLoadsAhead = true;  // by a step, or the conversions clog the queue while the stores land
-  __m256i even_and_odd[2];
+  __m256i held[2];
 
-  WD_AVX2_INLINE void hold(__m256i even, __m256i odd) {
-    even_and_odd[0] = even;
-    even_and_odd[1] = odd;
-    asm("" : "+m"(even_and_odd));
+  WD_AVX2_INLINE void hold(__m256i first, __m256i second) {
+    held[0] = first;
+    held[1] = second;
+    asm("" : "+m"(held));
   }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index, __m256 /*zero_point*/) const {
-    return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&even_and_odd[index % 2])[index / 2]);
+  [[nodiscard]] WD_AVX2_INLINE __m256 converted(int vector, int half) const {
+    return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&held[vector])[half]);
   }
 };
 
-// Moved into the fields of an FP16 number, a code keeps its subnormals and lacks only the difference of the biases.
-template <>
-struct Widener<E4m3Element> : WidensThroughF16 {
-  static constexpr float kGain = 256;
+// Moved into the fields of an FP16 number, a code keeps its subnormals.
+template <class Codec>
+struct Widener<Codec, E4m3Element> : WidensThroughF16, EvenAndOdd {
+  static constexpr float kGain = kScalesWeights<Codec> ? 1 : kE4m3Gain;
+  const float* factor;
 
-  WD_AVX2_INLINE void load(const void* codes) {
-    const __m256i bytes = load_256(codes);
+  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
+    const __m256i bytes = load_256(row.codes(step));
     const __m256i fields = _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
     const __m256i even = _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes);  // the low byte, signed, << 7
     hold(even & fields, _mm256_srai_epi16(bytes, 1) & fields);
+    if constexpr (kScalesWeights<Codec>) factor = &kMxfp8Factors[row.scale_byte(step, 0)];
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
+    const __m256 values = converted(index % 2, index / 2);
+    if constexpr (kScalesWeights<Codec>) return values * *factor;
+    return values;
   }
 };
 
-// The codes have FP16's bias. They come as four vectors, each with one pair of every octet, and are transposed.
-template <>
-struct Widener<Packed12Element> : WidensThroughF16 {
-  static constexpr float kGain = 1;
-
-  WD_AVX2_INLINE void load(const void* codes) {
-    using Words = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
-    const auto* words = static_cast<const Words*>(codes);
-    const Words rotated = words[2] << 4 | words[2] >> 28;
-    const Words last = (rotated & 0x80078007U) | (words[0] >> 8 & 0x00780078U) | (words[1] >> 4 & 0x07800780U);
-    const __m256i low = interleaved(__m128i(words[0]), __m128i(words[1]));
-    const __m256i high = interleaved(__m128i(words[2]), __m128i(last));
-    const __m256i octets_0_2 = as_f16(_mm256_unpacklo_epi32(low, high));
-    const __m256i octets_1_3 = as_f16(_mm256_unpackhi_epi32(low, high));
-    hold(_mm256_unpacklo_epi64(octets_0_2, octets_1_3), _mm256_unpackhi_epi64(octets_0_2, octets_1_3));
-  }
-
- private:
-  WD_AVX2_INLINE static __m256i interleaved(__m128i a, __m128i b) {
-    return _mm256_set_m128i(_mm_unpackhi_epi16(a, b), _mm_unpacklo_epi16(a, b));
-  }
-  WD_AVX2_INLINE static __m256i as_f16(__m256i codes) {
-    return (codes & _mm256_set1_epi16(-0x8000)) | (_mm256_slli_epi16(codes, 3) & _mm256_set1_epi16(0x3ff8));
-  }
-};
-
-// Each value fits the upper byte of an FP16 number, so one byte shuffle looks up sixteen.
-template <>
-struct Widener<E2m1Element> : WidensThroughF16 {
-  static constexpr float kGain = 1;
-
-  WD_AVX2_INLINE void load(const void* codes) {
-    constexpr int64_t kPositive = 0x464442403e3c3800;
-    constexpr auto kNegative = static_cast<int64_t>(kPositive | 0x8080808080808080);
-    const __m256i table = _mm256_set_epi64x(kNegative, kPositive, kNegative, kPositive);
-    const __m256i bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(codes)));
-    const __m256i index = _mm256_set1_epi16(0x0f00);
-    hold(_mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 8) & index),
-         _mm256_shuffle_epi8(table, _mm256_slli_epi16(bytes, 4) & index));
-  }
-};
-
-// Every one-byte scale and zero point, decoded: broadcasting from a table takes no vector unit.
-struct ByteTables {
-  std::array<float, 256> e8m0;
-  std::array<float, 256> e4m3;
-  std::array<float, 16> uint4;
-};
-const ByteTables& byte_tables();
-
+// The codes have FP16's bias. Part i holds pair i of each octet, as the step's words do.
 template <class Codec>
-class RowReader {
- public:
-  static constexpr bool kSplitSteps = Codec::kSpan == kStep / 2;  // each half of a step has its own scale
-  static_assert(kSplitSteps || Codec::kSpan % kStep == 0);
+struct Widener<Codec, Packed12Element> : WidensThroughF16 {
+  static constexpr float kGain = 1;
 
-  WD_AVX2_INLINE void start(const Matrix& matrix, int expert, int row) {
-    weights_ = matrix.weights.at(expert, row);
-    if constexpr (Codec::kScaled) scales_ = matrix.scale_row(expert, row);
-    if constexpr (Codec::kZeroPoints) zero_points_ = matrix.zero_points.at(expert, row / 8) + row % 8 / 2;
-    zero_point_shift_ = row % 2 * 4;
+  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
+    const uint8_t* words = row.codes(step);
+    const __m256i first = load_256(words);
+    const __m256i third = load_128_twice(words + sizeof first);
+    // The lower half of the second vector is pair 2. The upper half gathers pair 3 from the gaps of all three words.
+    const __m256i swaps = _mm256_setr_epi32(0x03020100, 0x07060504, 0x0b0a0908, 0x0f0e0d0c, 0x01000302, 0x05040706,
+                                            0x09080b0a, 0x0d0c0f0e);
+    const __m256i middle = (_mm256_srli_epi16(load_128_twice(words), 5) & by_halves(0, 0x03c003c0)) |
+                           (_mm256_srli_epi16(first, 1) & by_halves(0, 0x3c003c00));
+    const __m256i rest =
+        _mm256_srlv_epi32(_mm256_shuffle_epi8(third, swaps), by_halves(0, 9)) & by_halves(0x80008000, 0x00380038);
+    const __m256i moved =
+        _mm256_mullo_epi16(third, by_halves(0x00080008, 0x00100010)) & by_halves(0x3ff83ff8, 0x80008000);
+    hold((first & _mm256_set1_epi16(-0x8000)) | (_mm256_slli_epi16(first, 3) & _mm256_set1_epi16(0x3ff8)),
+         middle | rest | moved);
   }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const { return converted(index / 2, index % 2); }
 
-  [[nodiscard]] const uint8_t* codes(int64_t column) const {
-    constexpr int kBits = Codec::Element::kBits;
-    return weights_ + (kBits == 4 ? column >> 1 : (column * kBits) >> 3);
-  }
-
-  [[nodiscard]] WD_AVX2_INLINE __m256 zero_point(const ByteTables& tables, int64_t block) const {
-    if (!Codec::kZeroPoints) return _mm256_set1_ps(Uint4Element::kDefaultZeroPoint);
-    return _mm256_set1_ps(tables.uint4[(zero_points_[4 * block] >> zero_point_shift_) & 15]);
-  }
-
-  [[nodiscard]] WD_AVX2_INLINE __m256 scale(const ByteTables& tables, wd_dtype dtype, int64_t block) const {
-    if (!Codec::kScaled) return _mm256_set1_ps(1);
-    if (dtype == WD_F32) return _mm256_set1_ps(load_float(scales_ + 4 * block, WD_F32));
-    if (dtype == WD_E8M0) return _mm256_set1_ps(tables.e8m0[scales_[block]]);
-    if (dtype == WD_E4M3) return _mm256_set1_ps(tables.e4m3[scales_[block]]);
-    const __m256i copies = _mm256_set1_epi16(static_cast<int16_t>(load_bits(scales_ + 2 * block, WD_F16)));
-    return dtype == WD_F16 ? _mm256_cvtph_ps(_mm256_castsi256_si128(copies))
-                           : _mm256_castsi256_ps(_mm256_slli_epi32(copies, 16));
+  WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
+    const __m256i even = _mm256_permute2x128_si256(load_256(x), load_256(x + 16), 0x20);  // octets 0 and 2
+    const __m256i odd = _mm256_permute2x128_si256(load_256(x), load_256(x + 16), 0x31);
+    const __m256i pairs = index < 2 ? _mm256_unpacklo_epi32(even, odd) : _mm256_unpackhi_epi32(even, odd);
+    return _mm256_castsi256_ps(index % 2 == 0 ? _mm256_unpacklo_epi16(__m256i{}, pairs)
+                                              : _mm256_unpackhi_epi16(__m256i{}, pairs));
   }
 
  private:
-  const uint8_t* weights_ = nullptr;
-  const uint8_t* scales_ = nullptr;
-  const uint8_t* zero_points_ = nullptr;
-  int zero_point_shift_ = 0;
+  WD_AVX2_INLINE static __m256i by_halves(uint32_t lower, uint32_t upper) {
+    return _mm256_set_m128i(_mm_set1_epi32(static_cast<int>(upper)), _mm_set1_epi32(static_cast<int>(lower)));
+  }
 };
 
 }  // namespace wd::cpu::avx2

@@ -1,7 +1,9 @@
 #include "cpu/backend.h"
 
 #include "base/cores.h"
+#include "cpu/elementwise.h"
 #include "cpu/pool.h"
+#include "cpu/portable.h"
 #include "cpu/steps.h"
 
 namespace wd::cpu {
@@ -14,10 +16,15 @@ class CpuBackend final : public Backend {
 
   void convert(const ConvertStep& step) override {
     parallel_for(threads_, step.tokens, [&](int64_t token) {
-      for (int column = 0; column < step.columns; ++column) step.to.store(token, column, step.from.load(token, column));
+      Slice slice;
+      for (int column = 0; column < step.columns; column += kSliceColumns) {
+        const Floats values(slice.data(), std::min(kSliceColumns, step.columns - column));
+        load(step.from, token, column, values);
+        store(step.to, token, column, values);
+      }
     });
   }
-  void linear(const LinearStep& step) override { run_linear(step, threads_); }
+  void linear(const LinearStep& step) override { run_linear(step, choose_kernels(simd_, WD_FORMAT_BF16), threads_); }
   void select(const SelectStep& step) override { run_select(step, threads_); }
   void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) override {
     if (shared) run(*shared, workspace);
@@ -25,34 +32,42 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  void run(ExpertsStep step, Workspace& workspace) const {
-    step.neurons = take_neurons(step, workspace);
-    run_experts(step, choose_kernels(simd_, step.experts.format), threads_);
+  void run(const ExpertsStep& step, Workspace& workspace) const {
+    run_experts(step, ExpertsScratch::of(step, workspace), choose_kernels(simd_, step.experts.format), threads_);
   }
 
   int threads_;
   bool simd_;
 };
 
-int chunk_of(int64_t tokens, int top_k) {
-  return static_cast<int>(std::min<int64_t>(tokens, decode_chunk_tokens(top_k)));
+size_t chunk_bytes(const Block& block, int tokens, int top_k) {
+  Workspace workspace;
+  BlockScratch::of(block, tokens, top_k, workspace);
+  if (block.shared) ExpertsScratch::of(step_of(*block.shared, tokens, 1), workspace);
+  if (block.experts) ExpertsScratch::of(step_of(*block.experts, tokens, top_k), workspace);
+  return workspace.bytes();
+}
+
+// Every chunk reads and widens its experts again, so there are few, and none is left tiny. A decode chunk always fits.
+int chunk_of(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
+  int most = kMostChunkTokens;
+  const auto chunk = [&] { return static_cast<int>(ceil_div(tokens, ceil_div<int64_t>(tokens, most))); };
+  while (most > 1 && chunk_bytes(block, chunk(), top_k) > context.workspace_bytes) most /= 2;
+  return chunk();
 }
 
 }  // namespace
 
 PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
-  const int chunk = chunk_of(tokens, top_k);
-  Workspace workspace;
-  BlockScratch::of(block, chunk, top_k, workspace);
-  if (block.shared) take_neurons(step_of(*block.shared, chunk, 1), workspace);
-  if (block.experts) take_neurons(step_of(*block.experts, chunk, top_k), workspace);
+  const int chunk = chunk_of(context, block, tokens, top_k);
   const char* name = uses_simd(context) ? "cpu/simd" : "cpu/plain";
-  return {block.experts ? name : nullptr, block.shared ? name : nullptr, nullptr, chunk, workspace.bytes()};
+  return {block.experts ? name : nullptr, block.shared ? name : nullptr, nullptr, chunk,
+          chunk_bytes(block, chunk, top_k)};
 }
 
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
   CpuBackend backend(context);
-  wd::run_block(backend, block, batch, chunk_of(batch.tokens, batch.top_k), context.workspace);
+  wd::run_block(backend, block, batch, chunk_of(context, block, batch.tokens, batch.top_k), context.workspace);
 }
 
 }  // namespace wd::cpu

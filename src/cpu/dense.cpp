@@ -2,9 +2,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
+#include "cpu/elementwise.h"
 #include "cpu/kernels.h"
 #include "cpu/pool.h"
+#include "cpu/portable.h"
+#include "cpu/schedule.h"
 #include "cpu/step.h"
 
 namespace wd::cpu {
@@ -14,18 +18,35 @@ constexpr int kTaskRows = 64;
 
 // Writes the token's gained sum, which may go where its normed one does, and returns the norm's factor.
 float prepare_token(const Input& input, int64_t token, uint16_t* gained) {
-  double squares = 0;
-  for (int k = 0; k < input.width; ++k) {
-    const float addend = input.addend.data == nullptr ? 0 : input.addend.load(token, k);
-    const float sum = round_to(std::fma(input.x_scale, input.x.load(token, k), addend), WD_BF16);
-    if (input.sum.data != nullptr) input.sum.store(token, k, sum);
-    squares += double{sum} * sum;
-    gained[k] = float_to_bf16(input.gain.data == nullptr ? sum : sum * input.gain.load(0, k));
+  const Rows target{reinterpret_cast<uint8_t*>(gained), 0, WD_BF16};
+  std::array<double, kOctet> squares{};
+  Slice sum_storage;
+  Slice other{};
+  for (int column = 0; column < input.width; column += kSliceColumns) {
+    const size_t count = std::min(kSliceColumns, input.width - column);
+    const Floats sums(sum_storage.data(), count);
+    load(input.x, token, column, sums);
+    if (input.addend.data != nullptr) load(input.addend, token, column, {other.data(), count});
+    scale_and_add(input.x_scale, sums, input.addend.data == nullptr ? nullptr : other.data());
+    store(target, 0, column, sums);
+    if (input.sum.data == nullptr && input.gain.data == nullptr) continue;
+    load(target, 0, column, sums);  // rounded
+    if (input.sum.data != nullptr) store(input.sum, token, column, sums);
+    if (input.gain.data == nullptr) continue;
+    load(input.gain, 0, column, {other.data(), count});
+    for (size_t first = 0; first < count; first += kOctet) {
+      for (int i = 0; i < kOctet; ++i) squares[i] += double{sums[first + i]} * sums[first + i];
+      for (int i = 0; i < kOctet; ++i) sums[first + i] *= other[first + i];
+    }
+    store(target, 0, column, sums);
   }
-  const float factor =
-      input.gain.data == nullptr ? 1 : static_cast<float>(1 / std::sqrt(squares / input.width + input.epsilon));
-  for (int k = 0; k < input.width && input.normed.data != nullptr; ++k) {
-    input.normed.store(token, k, bf16_to_float(gained[k]) * factor);
+  const double mean_square = std::accumulate(squares.begin(), squares.end(), 0.0) / input.width;
+  const float factor = input.gain.data == nullptr ? 1 : static_cast<float>(1 / std::sqrt(mean_square + input.epsilon));
+  for (int column = 0; column < input.width && input.normed.data != nullptr; column += kSliceColumns) {
+    const Floats values(sum_storage.data(), std::min(kSliceColumns, input.width - column));
+    load(target, 0, column, values);
+    for (float& value : values) value *= factor;
+    store(input.normed, token, column, values);
   }
   return factor;
 }
@@ -36,29 +57,29 @@ struct Chunk {
   const Kernels& kernels;
 
   // `rows` are of one matrix, or of both gate and up.
-  void compute(int matrix, Span rows, int first_token) const {
+  void compute(int matrix, Span rows, Span tokens) const {
     const Linear& linear = call.linear;
-    const auto tokens = static_cast<size_t>(std::min<int64_t>(call.input.tokens - first_token, kMaxTileInputs));
-    std::array<const uint16_t*, kMaxTileInputs> inputs;
-    for (size_t i = 0; i < tokens; ++i) inputs[i] = scratch.gained.row<uint16_t>(first_token + static_cast<int>(i));
-    const Matrix& low = linear.matrices[matrix];
-    const Matrix& high = linear.matrices[linear.gated() ? 1 : matrix];
-    Dots low_dots;
-    Dots high_dots;
-    kernels.multiply({linear.format, low, 0, rows, {inputs.data(), tokens}}, low_dots);
-    if (linear.gated()) kernels.multiply({linear.format, high, 0, rows, {inputs.data(), tokens}}, high_dots);
-    for (size_t i = 0; i < tokens; ++i) {
-      const int token = first_token + static_cast<int>(i);
-      const float factor = scratch.factors[token];
-      for (int row = rows.begin; row < rows.end; ++row) {
-        float result = low.finish(0, row, low_dots[i][row - rows.begin], factor);
-        if (linear.activated) {
-          const float up = linear.gated() ? high.finish(0, row, high_dots[i][row - rows.begin], factor) : result;
-          result = linear.activation(result, up);
-        }
-        const int column = linear.first_output(matrix) + row;
-        call.output.y.store(token, column, std::fma(call.output.scale, result, call.output.residual_at(token, column)));
-      }
+    const Output& output = call.output;
+    const size_t height = rows.end - rows.begin;
+    Inputs storage;
+    const std::span inputs(storage.data(), tokens.end - tokens.begin);
+    for (int token = tokens.begin; auto& input : inputs) input = scratch.gained.row<uint16_t>(token++);
+    const Matrix& gate = linear.matrices[0];
+    const Matrix& last = linear.matrices[linear.gated() ? 1 : matrix];
+    Dots gates;
+    Dots dots;
+    if (linear.gated()) kernels.multiply({linear.format, gate, 0, rows, inputs}, gates);
+    kernels.multiply({linear.format, last, 0, rows, inputs}, dots);
+    const int column = linear.first_output(matrix) + rows.begin;
+    for (int token = tokens.begin, i = 0; token < tokens.end; ++token, ++i) {
+      const Floats values(dots[i].data(), height);
+      const Floats others(gates[i].data(), height);
+      if (linear.gated()) finish(gate, 0, rows.begin, scratch.factors[token], others);
+      finish(last, 0, rows.begin, scratch.factors[token], values);
+      if (linear.activated) activate(linear.activation, others.data(), values);
+      if (output.residual.data != nullptr) load(output.residual, token, column, others);
+      scale_and_add(output.scale, values, output.residual.data == nullptr ? nullptr : others.data());
+      store(output.y, token, column, values);
     }
   }
 };
@@ -73,7 +94,8 @@ void project(const LinearCall& call, const LinearScratch& scratch, const Kernels
     const int first = static_cast<int>(task) * kTaskRows;
     const Span span = task < tasks ? Span{first, std::min(grouped, first + kTaskRows)} : Span{grouped, rows};
     const Chunk chunk{call, scratch, task < tasks ? kernels : portable};
-    for (int token = 0; token < call.input.tokens; token += kMaxTileInputs) chunk.compute(matrix, span, token);
+    const auto tokens = static_cast<int>(call.input.tokens);
+    for (int tile = 0; tile * kMaxTileInputs < tokens; ++tile) chunk.compute(matrix, span, tile_inputs(tokens, tile));
   });
 }
 

@@ -1,10 +1,11 @@
-// Two passes, each cut by output. In the first a task owns some neurons of one expert, for every pair that chose it. In
+// Two passes, each cut by output. In the first a task owns some neurons of one expert, for a group of its pairs. In
 // the second a task owns some columns of y, for every token, and visits the experts in rising order. So each chosen
-// expert is read once, and a token's sum has an order that depends on its own ids alone.
+// expert comes from memory once, and a token's sum has an order that depends on its own ids alone.
 #include <algorithm>
 #include <array>
 #include <span>
 
+#include "cpu/elementwise.h"
 #include "cpu/pool.h"
 #include "cpu/steps.h"
 #include "ops/moe/block.h"
@@ -13,46 +14,6 @@ namespace wd::cpu {
 namespace {
 
 constexpr int kTasksAThread = 4;  // so that a slow thread holds up little
-
-struct Pair {
-  int16_t expert;
-  uint8_t token;
-  uint8_t slot;
-  auto operator<=>(const Pair&) const = default;
-};
-
-// Up to kMaxTileInputs pairs with one expert.
-using Group = std::span<const Pair>;
-
-class Schedule {
- public:
-  explicit Schedule(const ExpertsStep& step) {
-    int pairs = 0;
-    for (int token = 0; token < step.tokens; ++token) {
-      for (int slot = 0; slot < step.top_k; ++slot) {
-        const int expert = step.expert_of(token, slot);
-        if (expert < 0) continue;
-        pairs_[pairs++] = {static_cast<int16_t>(expert), static_cast<uint8_t>(token), static_cast<uint8_t>(slot)};
-      }
-    }
-    std::sort(pairs_.begin(), pairs_.begin() + pairs);
-    for (int i = 0; i < pairs; ++i) {
-      const bool joins = i > 0 && pairs_[i].expert == pairs_[i - 1].expert && i - starts_[groups_ - 1] < kMaxTileInputs;
-      if (!joins) starts_[groups_++] = i;
-    }
-    starts_[groups_] = pairs;
-  }
-
-  [[nodiscard]] int groups() const { return groups_; }
-  [[nodiscard]] Group group(int index) const {
-    return {pairs_.data() + starts_[index], pairs_.data() + starts_[index + 1]};
-  }
-
- private:
-  std::array<Pair, kMaxChunkPairs> pairs_;
-  std::array<int, kMaxChunkPairs + 1> starts_;
-  int groups_ = 0;
-};
 
 // Cuts rows into at least `wanted` tiles, if there are enough. Large tiles read longer runs of memory.
 class Tiling {
@@ -67,67 +28,82 @@ class Tiling {
   int height_;
 };
 
-using Inputs = std::array<const uint16_t*, kMaxTileInputs>;
+struct Passes {
+  const ExpertsStep& step;
+  const ExpertsScratch& scratch;
+  const Kernels& kernels;
+  const Schedule schedule{step, scratch.pairs};
 
-void compute_neurons(const ExpertsStep& step, const Kernels& kernels, Group group, Span rows) {
-  const int expert = group.front().expert;
-  const bool gated = step.experts.activation.gated();
-  Inputs inputs;
-  for (size_t i = 0; i < group.size(); ++i) inputs[i] = step.x.row<uint16_t>(group[i].token);
-  Dots gate;
-  Dots up;
-  if (gated)
-    kernels.multiply({step.experts.format, step.experts.gate, expert, rows, {inputs.data(), group.size()}}, gate);
-  kernels.multiply({step.experts.format, step.experts.up, expert, rows, {inputs.data(), group.size()}}, up);
-  for (size_t i = 0; i < group.size(); ++i) {
-    for (int r = 0; r < rows.end - rows.begin; ++r) {
-      step.store_neuron(group[i].token, group[i].slot, expert, rows.begin + r, gated ? gate[i][r] : 0, up[i][r]);
+  void compute_neurons(Group group, Span rows) const {
+    const Experts& experts = step.experts;
+    const bool gated = experts.activation.gated();
+    const size_t height = rows.end - rows.begin;
+    Inputs storage;
+    const std::span inputs(storage.data(), group.size());
+    for (int i = 0; auto& input : inputs) input = step.x.row<uint16_t>(schedule.pair(group.places.begin + i++).token);
+    Dots gate;
+    Dots up;
+    if (gated) kernels.multiply({experts.format, experts.gate, group.expert, rows, inputs}, gate);
+    kernels.multiply({experts.format, experts.up, group.expert, rows, inputs}, up);
+    for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
+      const auto [token, slot] = schedule.pair(place);
+      const float weight = step.input_weight(token, slot);
+      const Floats values(up[i].data(), height);
+      if (gated) finish(experts.gate, group.expert, rows.begin, weight, {gate[i].data(), height});
+      finish(experts.up, group.expert, rows.begin, weight, values);
+      activate(experts.activation, gate[i].data(), values);
+      store(scratch.neurons, place, rows.begin, values);
     }
   }
-}
 
-using Sums = std::array<std::array<float, kMaxTileRows>, kMaxChunkTokens>;
-
-void add_outputs(const ExpertsStep& step, const Kernels& kernels, Group group, Span rows, Sums& sums) {
-  const Matrix& down = step.experts.down;
-  const int expert = group.front().expert;
-  Inputs inputs;
-  for (size_t i = 0; i < group.size(); ++i) {
-    inputs[i] = step.neurons.row<uint16_t>(int64_t{group[i].token} * step.top_k + group[i].slot);
-  }
-  Dots dots;
-  kernels.multiply({step.experts.format, down, expert, rows, {inputs.data(), group.size()}}, dots);
-  const float global_scale = down.global_scale(expert);
-  for (size_t i = 0; i < group.size(); ++i) {
-    const float weight = step.output_weight(group[i].token, group[i].slot);
-    for (int r = 0; r < rows.end - rows.begin; ++r) {
-      sums[group[i].token][r] += weight * (dots[i][r] * global_scale + down.bias_at(expert, rows.begin + r));
+  void add_outputs(Group group, Span rows, float* sums) const {
+    const Matrix& down = step.experts.down;
+    const size_t height = rows.end - rows.begin;
+    Inputs storage;
+    const std::span inputs(storage.data(), group.size());
+    for (int i = 0; auto& input : inputs) input = scratch.neurons.row<uint16_t>(group.places.begin + i++);
+    Dots dots;
+    kernels.multiply({step.experts.format, down, group.expert, rows, inputs}, dots);
+    for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
+      const auto [token, slot] = schedule.pair(place);
+      const Floats values(dots[i].data(), height);
+      finish(down, group.expert, rows.begin, 1, values);
+      add_scaled(step.output_weight(token, slot), values, sums + token * height);
     }
   }
-}
 
-void compute_outputs(const ExpertsStep& step, const Kernels& kernels, const Schedule& schedule, Span rows) {
-  Sums sums;
-  for (int token = 0; token < step.tokens; ++token) sums[token].fill(0);
-  for (int group = 0; group < schedule.groups(); ++group) add_outputs(step, kernels, schedule.group(group), rows, sums);
-  for (int token = 0; token < step.tokens; ++token) {
-    for (int row = rows.begin; row < rows.end; ++row) step.store_output(token, row, sums[token][row - rows.begin]);
+  void compute_outputs(Span rows) const {
+    const size_t height = rows.end - rows.begin;
+    float* sums = scratch.sums + int64_t{rows.begin} * step.tokens;
+    std::fill_n(sums, height * step.tokens, 0.0F);
+    for (int group = 0; group < schedule.groups(); ++group) add_outputs(schedule.group(group), rows, sums);
+    for (int token = 0; token < step.tokens; ++token, sums += height) {
+      if (step.addend.data != nullptr) add_scaled(1, {step.addend.row<float>(token) + rows.begin, height}, sums);
+      store(step.y, token, rows.begin, {sums, height});
+    }
   }
-}
+};
 
 }  // namespace
 
-void run_experts(const ExpertsStep& step, const Kernels& kernels, int threads) {
-  const Schedule schedule(step);
+ExpertsScratch ExpertsScratch::of(const ExpertsStep& step, Workspace& workspace) {
+  return {reinterpret_cast<Pair*>(workspace.take_bytes(step.pairs() * int64_t{sizeof(Pair)})),
+          take_neurons(step, workspace),
+          reinterpret_cast<float*>(workspace.take(step.tokens, step.experts.hidden, WD_F32).data)};
+}
+
+void run_experts(const ExpertsStep& step, const ExpertsScratch& scratch, const Kernels& kernels, int threads) {
+  const Passes passes{step, scratch, kernels};
+  const int groups = passes.schedule.groups();
   const int tasks = threads * kTasksAThread;
-  const Tiling neurons(step.experts.intermediate, ceil_div(tasks, std::max(1, schedule.groups())));
-  parallel_for(threads, int64_t{schedule.groups()} * neurons.count(), [&](int64_t task) {
-    compute_neurons(step, kernels, schedule.group(static_cast<int>(task / neurons.count())),
-                    neurons.rows(static_cast<int>(task % neurons.count())));
+  const Tiling neurons(step.experts.intermediate, ceil_div(tasks, std::max(1, groups)));
+  parallel_for(threads, int64_t{groups} * neurons.count(), [&](int64_t task) {
+    passes.compute_neurons(passes.schedule.group(static_cast<int>(task / neurons.count())),
+                           neurons.rows(static_cast<int>(task % neurons.count())));
   });
   const Tiling outputs(step.experts.hidden, tasks);
   parallel_for(threads, outputs.count(),
-               [&](int64_t task) { compute_outputs(step, kernels, schedule, outputs.rows(static_cast<int>(task))); });
+               [&](int64_t task) { passes.compute_outputs(outputs.rows(static_cast<int>(task))); });
 }
 
 }  // namespace wd::cpu

@@ -19,7 +19,7 @@ bool uses_simd(const wd_context& context) {
 
 Kernels choose_kernels([[maybe_unused]] bool simd, [[maybe_unused]] wd_format format) {
 #ifdef __x86_64__
-  if (simd) return avx2_kernels(format);
+  if (simd) return {avx2::multiply_for(format), avx2::dequantize_row_for(format)};
 #endif
   return portable_kernels();
 }

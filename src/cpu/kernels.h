@@ -13,7 +13,8 @@ namespace wd::cpu {
 
 constexpr int kRowGroup = 4;
 constexpr int kMaxTileRows = 128;
-constexpr int kMaxTileInputs = 32;
+constexpr int kInputGroup = 3;      // many inputs are multiplied fastest in multiples of this
+constexpr int kMaxTileInputs = 24;  // each takes 3 KB of stack
 
 // Some rows of one expert, and the BF16 vectors to multiply them by.
 struct Tile {
@@ -23,6 +24,8 @@ struct Tile {
   Span rows;  // a multiple of kRowGroup
   std::span<const uint16_t* const> inputs;
 };
+
+using Inputs = std::array<const uint16_t*, kMaxTileInputs>;
 
 // [input][row - rows.begin]
 using Dots = std::array<std::array<float, kMaxTileRows>, kMaxTileInputs>;
@@ -38,6 +41,10 @@ bool uses_simd(const wd_context& context);
 Kernels choose_kernels(bool simd, wd_format format);
 
 Kernels portable_kernels();
-Kernels avx2_kernels(wd_format format);  // x86-64 only
+
+namespace avx2 {  // x86-64 only
+decltype(Kernels::multiply) multiply_for(wd_format format);
+decltype(Kernels::dequantize_row) dequantize_row_for(wd_format format);
+}  // namespace avx2
 
 }  // namespace wd::cpu

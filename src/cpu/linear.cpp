@@ -1,26 +1,16 @@
-// The router's matmul. It is under a hundredth of a block's work, so one portable loop serves every dtype.
+// The router's matmul. BF16 runs on the experts' inner loops, and one portable loop serves every other dtype.
 #include <algorithm>
 #include <array>
 
+#include "cpu/elementwise.h"
 #include "cpu/pool.h"
 #include "cpu/portable.h"
 #include "cpu/steps.h"
-#include "ops/moe/block.h"
 
 namespace wd::cpu {
 namespace {
 
-constexpr int kOutputsATask = 8;
-
-void widen(const Rows& rows, int row, Span columns, Slice& slice) {
-  const int count = columns.end - columns.begin;
-  if (rows.dtype == WD_BF16 && count == kSliceColumns) {  // a fixed count, which compilers vectorise
-    const uint16_t* codes = rows.row<uint16_t>(row) + columns.begin;
-    for (int i = 0; i < kSliceColumns; ++i) slice[i] = bf16_to_float(codes[i]);
-    return;
-  }
-  for (int i = 0; i < count; ++i) slice[i] = rows.load(row, columns.begin + i);
-}
+constexpr int kOutputsATask = 16;
 
 float dot(const Slice& left, const Slice& right, int count) {
   Lanes lanes{};
@@ -31,29 +21,50 @@ float dot(const Slice& left, const Slice& right, int count) {
   return sum_of(lanes);
 }
 
-void compute_outputs(const LinearStep& step, int first, int count) {
-  std::array<std::array<float, kOutputsATask>, kMaxChunkTokens> sums{};
+void multiply_any(const LinearStep& step, Span tokens, Span outputs, Dots& dots) {
+  const int count = outputs.end - outputs.begin;
   std::array<Slice, kOutputsATask> weights;
   Slice x;
+  for (int token = tokens.begin; token < tokens.end; ++token) dots[token - tokens.begin].fill(0);
   for (int column = 0; column < step.hidden; column += kSliceColumns) {
-    const Span columns{column, std::min(step.hidden, column + kSliceColumns)};
-    for (int i = 0; i < count; ++i) widen(step.weights, first + i, columns, weights[i]);
-    for (int token = 0; token < step.tokens; ++token) {
-      widen(step.x, token, columns, x);
-      for (int i = 0; i < count; ++i) sums[token][i] += dot(weights[i], x, columns.end - column);
+    const int width = std::min(kSliceColumns, step.hidden - column);
+    for (int i = 0; i < count; ++i) load(step.weights, outputs.begin + i, column, Floats(weights[i]).first(width));
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+      load(step.x, token, column, Floats(x).first(width));
+      for (int i = 0; i < count; ++i) dots[token - tokens.begin][i] += dot(weights[i], x, width);
     }
   }
-  for (int token = 0; token < step.tokens; ++token) {
-    for (int i = 0; i < count; ++i) step.store(token, first + i, sums[token][i]);
-  }
+}
+
+void multiply_bf16(const LinearStep& step, const Kernels& kernels, Span tokens, Span outputs, Dots& dots) {
+  Matrix matrix{};
+  matrix.rows = step.outputs;
+  matrix.columns = step.hidden;
+  matrix.weights = {step.weights.data, 0, step.weights.stride};
+  Inputs storage;
+  const std::span inputs(storage.data(), tokens.end - tokens.begin);
+  for (int token = tokens.begin; auto& input : inputs) input = step.x.row<uint16_t>(token++);
+  kernels.multiply({WD_FORMAT_BF16, matrix, 0, outputs, inputs}, dots);
 }
 
 }  // namespace
 
-void run_linear(const LinearStep& step, int threads) {
-  parallel_for(threads, ceil_div(step.outputs, kOutputsATask), [&](int64_t task) {
-    const int first = static_cast<int>(task) * kOutputsATask;
-    compute_outputs(step, first, std::min(kOutputsATask, step.outputs - first));
+void run_linear(const LinearStep& step, const Kernels& kernels, int threads) {
+  // All outputs go the same way, so that equal rows give equal logits.
+  const bool is_bf16 = step.x.dtype == WD_BF16 && step.weights.dtype == WD_BF16 && step.outputs % kRowGroup == 0 &&
+                       step.weights.stride <= INT32_MAX;
+  const int across = ceil_div(step.outputs, kOutputsATask);
+  parallel_for(threads, int64_t{across} * ceil_div(step.tokens, kMaxTileInputs), [&](int64_t task) {
+    const Span tokens = tile_inputs(step.tokens, static_cast<int>(task / across));
+    const int first = static_cast<int>(task % across) * kOutputsATask;
+    const Span outputs{first, std::min(step.outputs, first + kOutputsATask)};
+    Dots dots;
+    is_bf16 ? multiply_bf16(step, kernels, tokens, outputs, dots) : multiply_any(step, tokens, outputs, dots);
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+      for (int output = first; output < outputs.end; ++output) {
+        step.store(token, output, dots[token - tokens.begin][output - first]);
+      }
+    }
   });
 }
 

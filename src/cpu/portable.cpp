@@ -53,10 +53,10 @@ void add_slice(const Tile& tile, int row, Span columns, std::span<Lanes> sums) {
 }
 
 template <class Codec>
-void add_columns_as(const Tile& tile, Span columns, Dots& dots) {
+void add_columns_as(const Tile& tile, Span rows, Span columns, Dots& dots) {
   std::array<Lanes, kMaxTileInputs> storage;
   const std::span sums(storage.data(), tile.inputs.size());
-  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+  for (int row = rows.begin; row < rows.end; ++row) {
     std::ranges::fill(sums, Lanes{});
     for (int begin = columns.begin; begin < columns.end; begin += kSliceColumns) {
       add_slice<Codec>(tile, row, {begin, std::min(columns.end, begin + kSliceColumns)}, sums);
@@ -74,7 +74,7 @@ void dequantize_columns_as(const QuantizeJob& job, int dense_expert, int row, Sp
 
 void multiply(const Tile& tile, Dots& dots) {
   for (size_t input = 0; input < tile.inputs.size(); ++input) dots[input].fill(0);
-  add_columns(tile, {0, tile.matrix.columns}, dots);
+  add_columns(tile, tile.rows, {0, tile.matrix.columns}, dots);
   add_exceptions(tile, dots);
 }
 
@@ -84,9 +84,9 @@ void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
 
 }  // namespace
 
-void add_columns(const Tile& tile, Span columns, Dots& dots) {
+void add_columns(const Tile& tile, Span rows, Span columns, Dots& dots) {
   if (columns.begin == columns.end) return;
-  with_codec(tile.format, [&]<class Codec>(Codec) { add_columns_as<Codec>(tile, columns, dots); });
+  with_codec(tile.format, [&]<class Codec>(Codec) { add_columns_as<Codec>(tile, rows, columns, dots); });
 }
 
 void add_exceptions(const Tile& tile, Dots& dots) {

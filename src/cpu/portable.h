@@ -19,7 +19,7 @@ inline float sum_of(const Lanes& lanes) {
 constexpr int kSliceColumns = 256;
 using Slice = std::array<float, kSliceColumns>;
 
-void add_columns(const Tile& tile, Span columns, Dots& dots);
+void add_columns(const Tile& tile, Span rows, Span columns, Dots& dots);
 void add_exceptions(const Tile& tile, Dots& dots);
 void dequantize_columns(const QuantizeJob& job, int dense_expert, int row, Span columns);
 

@@ -149,6 +149,38 @@ TEST_P(CpuBackend, BitsDependOnNeitherThreadsNorOtherTokens) {
   }
 }
 
+// Long enough for several slices, and for more than the kernel widens of a few inputs at once.
+TEST_P(CpuBackend, ADotProductHasTheSameBitsAmongAnyNumberOfInputs) {
+  constexpr int kRows = 8;
+  constexpr int kColumns = 8232;
+  const Bf16s x = random_bf16(kColumns + cpu::kMaxTileInputs, 1);
+  const Bf16s source = random_bf16(size_t{kRows} * kColumns, 2);
+  cpu::Inputs inputs;
+  for (int i = 0; i < cpu::kMaxTileInputs; ++i) inputs[i] = &x[i];
+  const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context()), GetParam());
+  for (const WeightsOptions& options : variations(GetParam())) {
+    Weights weights(GetParam(), 1, kRows, kColumns, options);
+    const Matrix matrix = weights.quantize(source).matrix();
+    cpu::Dots all;
+    kernels.multiply({GetParam(), matrix, 0, {0, kRows}, inputs}, all);
+    for (size_t count = 1; count <= 8; ++count) {
+      cpu::Dots some;
+      kernels.multiply({GetParam(), matrix, 0, {0, kRows}, std::span(inputs).last(count)}, some);
+      for (size_t i = 0; i < count * kRows; ++i) {
+        ASSERT_EQ(some[i / kRows][i % kRows], all[inputs.size() - count + i / kRows][i % kRows]) << count << " inputs";
+      }
+    }
+    const std::vector<double> values = weights.values();
+    double dot = 0;
+    double sizes = 0;
+    for (int k = 0; k < kColumns; ++k) {
+      dot += values[k] * bf16_to_float(x[k]);
+      sizes += std::abs(values[k] * bf16_to_float(x[k]));
+    }
+    EXPECT_NEAR(all[0][0] * matrix.global_scale(0), dot, sizes * 0x1p-22);
+  }
+}
+
 // Row r holds byte r at one place and zero codes elsewhere, so that a NaN code spoils no other row's check.
 Weights one_byte_a_row(wd_format format, size_t place, uint8_t scale_byte, int columns = 40) {
   const FormatInfo& info = format_info(format);
@@ -165,18 +197,18 @@ void expect_exact_column(const Weights& weights, int column) {
   const Matrix matrix = weights.matrix();
   Bf16s one_hot(matrix.columns);
   one_hot[column] = float_to_bf16(1);
-  const uint16_t* input = one_hot.data();
-  for (const char* tuning : kTunings) {
+  const std::vector<const uint16_t*> inputs(5, one_hot.data());  // enough to share a panel
+  for (const auto& [tuning, count] : {std::pair{"simd=0", size_t{1}}, {"simd=1", 1}, {"simd=1", inputs.size()}}) {
     const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context(0, tuning)), format);
     for (int first = 0; first < matrix.rows; first += cpu::kMaxTileRows) {
       cpu::Dots dots;
-      kernels.multiply({format, matrix, 0, {first, first + cpu::kMaxTileRows}, {&input, 1}}, dots);
+      kernels.multiply({format, matrix, 0, {first, first + cpu::kMaxTileRows}, {inputs.data(), count}}, dots);
       with_codec(format, [&]<class Codec>(Codec) {
         for (int r = 0; r < cpu::kMaxTileRows; ++r) {
           const auto expected = static_cast<float>(weight_at<Codec>(matrix, 0, first + r, column));
-          if (std::isnan(expected) ? std::isnan(dots[0][r]) : dots[0][r] == expected) continue;
-          FAIL() << tuning << ": row " << first + r << ", column " << column << " is " << dots[0][r] << ", not "
-                 << expected;
+          const float dot = dots[count - 1][r];
+          if (std::isnan(expected) ? std::isnan(dot) : dot == expected) continue;
+          FAIL() << tuning << ": row " << first + r << ", column " << column << " is " << dot << ", not " << expected;
         }
       });
     }

@@ -39,7 +39,7 @@ def test_prefill_is_the_librarys_and_the_plan_names_its_design(device, format):
         assert (prefill.name, prefill.shared_name, prefill.chunk_tokens) == ("grouped", "grouped", 150)
         assert layer.with_kernel("grouped").plan(1, K).name == "grouped" != decode.name
     else:
-        assert prefill.name.startswith("cpu/") and prefill.chunk_tokens == 64
+        assert prefill.name.startswith("cpu/") and prefill.chunk_tokens == 150
 
 
 @pytest.mark.parametrize("kernel", ["auto", "grouped"])
