@@ -20,6 +20,11 @@ std::unique_ptr<measure::Device> open_device(const bench::Settings& settings) {
   return settings.device == WD_DEVICE_CUDA ? measure::open_cuda() : measure::open_cpu(settings.threads);
 }
 
+void explain_busy_rows() {
+  std::cerr << "warpdecode: other processes took the cores during the rows marked busy, so their times and floors are "
+               "too high; run again when the machine is idle, or with fewer --threads\n";
+}
+
 int run_steps(const Request& request) {
   const bench::StepSettings settings = bench::step_settings_of(request.options);
   std::vector<bench::StepModel> models;
@@ -31,15 +36,18 @@ int run_steps(const Request& request) {
   table << device->name() << "\n" << std::flush;
   // Once, and first: just after a model has been freed, an H100 reads a sixth slower.
   const double bytes_per_second = measure::read_ceiling(*device);
+  const bool busy_for_floor = device->was_busy();
   std::vector<bench::StepRow> rows;
   for (const bench::StepModel& model : models) {
     const size_t first = rows.size();
-    bench::run_step(*device, model, settings, bytes_per_second, [&](const bench::StepRow& row) {
+    bench::run_step(*device, model, settings, bytes_per_second, [&](bench::StepRow row) {
+      row.busy |= busy_for_floor;
       table << (rows.size() == first ? bench::table_heading(row) : "") << bench::table_line(row) << std::flush;
       rows.push_back(row);
     });
   }
   if (request.json) std::cout << bench::json_report(device->name(), settings, rows);
+  if (std::ranges::any_of(rows, &bench::StepRow::busy)) explain_busy_rows();
   if (std::ranges::all_of(rows, [](const bench::StepRow& row) { return row.passed.value_or(true); })) return 0;
   std::cerr << "warpdecode: in the rows marked FAILED the logits are not finite, or change when launches overlap\n";
   return 1;
@@ -63,6 +71,8 @@ int run_bench(const Request& request) {
     });
   }
   if (request.json) std::cout << bench::json_report(device->name(), settings, rows);
+  if (std::ranges::any_of(rows, [](const bench::Row& row) { return row.timing && row.timing->busy; }))
+    explain_busy_rows();
   if (bench::succeeded(rows)) return 0;
   std::cerr << "warpdecode: the rows marked FAILED or refused did not pass\n";
   return 1;

@@ -6,11 +6,15 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
 #include <fstream>
 #include <map>
+#include <sstream>
+#include <utility>
 
 #include "base/cores.h"
 #include "base/error.h"
+#include "base/load.h"
 #include "measure/device.h"
 #include "measure/stopwatch.h"
 #include "measure/thread_team.h"
@@ -71,6 +75,13 @@ Memory allocate_on_host(size_t bytes) {
   return memory;
 }
 
+// The time that other processes have had on this one's cores.
+double others_seconds() {
+  std::ostringstream stat;
+  stat << std::ifstream("/proc/stat").rdbuf();
+  return busy_core_seconds(stat.str()) - static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
+}
+
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : team_(threads) {}
@@ -111,6 +122,14 @@ class CpuDevice final : public Device {
     return times;
   }
 
+  bool was_busy() override {
+    constexpr double kIdleCores = 0.1;
+    constexpr double kCountingError = 0.02;  // two of /proc/stat's steps
+    const double before = std::exchange(others_seconds_, others_seconds());
+    const double seconds = std::exchange(since_asked_, {}).seconds();
+    return others_seconds_ - before > (harmless_load(team_.size()) + kIdleCores) * seconds + kCountingError;
+  }
+
   [[nodiscard]] int read_shapes() const override { return kStreamsPerThread.size(); }
   void read(std::span<const uint8_t> data, int shape, bool /*overlap*/) override {
     const size_t streams = kStreamsPerThread.at(shape);
@@ -135,6 +154,8 @@ class CpuDevice final : public Device {
   }
 
   ThreadTeam team_;
+  Stopwatch since_asked_;
+  double others_seconds_ = others_seconds();
   Memory ballast_{nullptr, nullptr};
   size_t ballast_bytes_ = 0;
   std::atomic<uint8_t> sink_;  // keeps the loads from being optimised away

@@ -51,6 +51,9 @@ class Device {
   // and are captured in a graph. On the CPU the caches are emptied before each.
   virtual std::vector<double> time(Repeats repeats, const std::function<void(int)>& call) = 0;
 
+  // Whether other processes have competed for the device since this was last asked. Only the CPU can tell.
+  virtual bool was_busy() { return false; }
+
   // One launch that only reads `data`, in one of read_shapes() ways. `overlap` makes it a programmatic dependent
   // launch.
   [[nodiscard]] virtual int read_shapes() const = 0;

@@ -272,6 +272,18 @@ TEST(Report, ARefusedRowSaysWhyAndTheRunGoesOn) {
   EXPECT_THAT(json_report("host", settings, rows), HasSubstr(R"("tuning": "a=\"1\"")"));
 }
 
+TEST(Report, ARowWhoseTimeOrFloorWasDisturbedHasNoRatio) {
+  for (const double disturbed : {HostDevice::kCallTime, HostDevice::kReadTime}) {
+    HostDevice device;
+    device.busy_time = disturbed;
+    const std::vector<Row> rows = rows_of(device, small_model(), settings_for({1, 1}));
+    EXPECT_THAT(table_line(rows.at(0)), HasSubstr(" 2.0     busy "));
+    EXPECT_THAT(table_line(rows.at(1)), HasSubstr(" 2.0    4.000 "));
+    EXPECT_THAT(json_report("host", {}, {rows[0]}), HasSubstr("\"busy\": true"));
+    EXPECT_THAT(json_report("host", {}, {rows[1]}), testing::Not(HasSubstr("busy")));
+  }
+}
+
 TEST(Report, GivesTheRateOfDistinctBytes) {
   const Timing timing{
       .microseconds = 20, .spread = 0, .floor_microseconds = 16, .bytes = 5e7, .calls = 16, .layers = 2, .cold = true};

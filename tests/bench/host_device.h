@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "measure/device.h"
 
 namespace wd::bench {
@@ -25,15 +27,23 @@ class HostDevice : public measure::Device {
   std::vector<double> time(measure::Repeats repeats, const std::function<void(int)>& call) override {
     time_ = kCallTime;
     for (int index = 0; index < repeats.calls; ++index) call(index);
+    if (time_ == busy_time) {
+      busy_ = true;
+      busy_time = 0;
+    }
     return {time_};
   }
+  bool was_busy() override { return std::exchange(busy_, false); }
   [[nodiscard]] int read_shapes() const override { return 1; }
   void read(std::span<const uint8_t> /*data*/, int /*shape*/, bool /*overlap*/) override { time_ = kReadTime; }
+
+  double busy_time = 0;  // the next timing that takes this long is disturbed
 
  private:
   std::unique_ptr<measure::Device> cpu_ = measure::open_cpu(1);
   size_t distance_;
   double time_ = 0;
+  bool busy_ = false;
 };
 
 }  // namespace wd::bench

@@ -68,6 +68,14 @@ TEST(StepBenchmark, CountsEveryByteThatAStepReads) {
   EXPECT_THAT(table_heading(rows[0]), HasSubstr("3 of 3 layers"));
 }
 
+TEST(StepBenchmark, OnlyADisturbedRowLosesItsRatio) {
+  HostDevice device;
+  device.busy_time = HostDevice::kCallTime;
+  const std::vector<StepRow> rows = rows_of(device, model_of({}, kTinyGlm), on_device("cpu", "1,2", "7"));
+  EXPECT_THAT(table_line(rows.at(0)), HasSubstr("busy"));
+  EXPECT_FALSE(rows.at(1).busy);
+}
+
 // On a GPU this is also the test of the chain: overlapping launches in a graph give the bits of launches in turn.
 TEST(StepBenchmark, RunsInOtherFormats) {
   const bool gpu = wd_cuda_device_count() > 0;

@@ -42,17 +42,23 @@ class Timer {
   void set_calls(int calls) { repeats_.calls = calls; }
 
   [[nodiscard]] std::vector<double> times_of(const std::function<void(int)>& call) const {
+    pool_->device().was_busy();  // what came before does not matter
     return pool_->device().time(repeats_, call);
   }
 
   Timing against_floor(const std::vector<double>& times, double bytes) {
+    const bool busy_for_times = pool_->device().was_busy();
+    const double floor = floor_of(static_cast<size_t>(bytes));
+    const bool busy_for_floor = pool_->device().was_busy();
+    if (busy_for_floor) floors_.clear();  // so that no later row takes it
     return {.microseconds = measure::median(times),
             .spread = measure::relative_spread(times),
-            .floor_microseconds = floor_of(static_cast<size_t>(bytes)),
+            .floor_microseconds = floor,
             .bytes = bytes,
             .calls = repeats_.calls,
             .layers = pool_->layers(),
-            .cold = pool_->cold()};
+            .cold = pool_->cold(),
+            .busy = busy_for_times || busy_for_floor};
   }
 
  private:
@@ -141,6 +147,7 @@ void run(measure::Device& device, const Layer& layer, const Settings& settings,
           if (settings.whole_block) {
             const auto supplied = timer.times_of([&](int call) { workload.run_without_router(context, call); });
             timing.router_microseconds = timing.microseconds - measure::median(supplied);
+            timing.busy |= device.was_busy();
           }
           row.timing = timing;
         } catch (const Refusal& refusal) {

@@ -63,6 +63,7 @@ struct Timing {
   int layers;
   bool cold;
   std::optional<double> router_microseconds{};  // what a whole block takes beyond one that is given its routing
+  bool busy = false;  // other processes took the cores while the time or the floor was measured
 };
 
 struct Row {

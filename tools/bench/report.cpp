@@ -19,6 +19,11 @@ std::string accuracy_columns(const std::optional<Accuracy>& accuracy) {
                      accuracy->passes() ? "" : " FAILED");
 }
 
+// Other processes slow a call and its floor by different amounts, so the ratio would mean nothing.
+std::string ratio_column(double time, double floor, bool busy) {
+  return busy ? fmt::format("{:>8}", "busy") : fmt::format("{:8.3f}", time / floor);
+}
+
 std::string plan_words(const wd_plan& plan) {
   if (plan.name == nullptr) return "";
   return plan.unmet == nullptr ? fmt::format(": {}", plan.name) : fmt::format(": {}, since {}", plan.name, plan.unmet);
@@ -53,6 +58,7 @@ Json json_of(const StepRow& row) {
             {"milliseconds", row.milliseconds},
             {"spread", row.spread},
             {"floor_milliseconds", row.floor_milliseconds}};
+  if (row.busy) json["busy"] = true;
   if (row.passed) json["passed"] = *row.passed;
   return json;
 }
@@ -83,6 +89,7 @@ Json json_of(const Row& row) {
     json["calls"] = row.timing->calls;
     json["layers"] = row.timing->layers;
     json["cold"] = row.timing->cold;
+    if (row.timing->busy) json["busy"] = true;
   } else {
     json["refused"] = row.refusal;
   }
@@ -112,9 +119,10 @@ std::string table_line(const Row& row) {
   if (!row.timing) return fmt::format("{}  {} refused: {}\n", start, variant, row.refusal);
   const Timing& timing = *row.timing;
   const std::string router = timing.router_microseconds ? fmt::format(" {:9.1f}", *timing.router_microseconds) : "";
-  return fmt::format("{} {:8.1f} {:9.1f} {:6.3f} {:9.1f} {:8.3f} {}{}  {}{}\n", start, timing.bytes * 1e-6,
+  return fmt::format("{} {:8.1f} {:9.1f} {:6.3f} {:9.1f} {} {}{}  {}{}\n", start, timing.bytes * 1e-6,
                      timing.microseconds, terabytes_per_second(timing), timing.floor_microseconds,
-                     timing.microseconds / timing.floor_microseconds, accuracy_columns(row.accuracy), router, variant,
+                     ratio_column(timing.microseconds, timing.floor_microseconds, timing.busy),
+                     accuracy_columns(row.accuracy), router, variant,
                      timing.cold ? "" : " (too small to be kept out of the cache)");
 }
 
@@ -143,10 +151,10 @@ std::string table_heading(const StepRow& first_row) {
 }
 
 std::string table_line(const StepRow& row) {
-  return fmt::format("{:6} {:8} {:8.1f} {:8.3f} {:9.1f} {:9.3f} {:9.3f} {:8.3f}  {}{}\n", row.tokens, row.context,
+  return fmt::format("{:6} {:8} {:8.1f} {:8.3f} {:9.1f} {:9.3f} {:9.3f} {}  {}{}\n", row.tokens, row.context,
                      row.distinct_experts, row.bytes * 1e-9, 1e3 * row.tokens / row.milliseconds, row.milliseconds,
-                     row.floor_milliseconds, row.milliseconds / row.floor_milliseconds, variant_name(row.variant),
-                     row.passed.value_or(true) ? "" : " FAILED");
+                     row.floor_milliseconds, ratio_column(row.milliseconds, row.floor_milliseconds, row.busy),
+                     variant_name(row.variant), row.passed.value_or(true) ? "" : " FAILED");
 }
 
 std::string json_report(const std::string& device_name, const Settings& settings, const std::vector<StepRow>& rows) {

@@ -48,8 +48,10 @@ void run_step(measure::Device& device, const StepModel& model, const StepSetting
       for (const Variant& variant : settings.variants) {
         wd_context context = context_of(settings, variant);
         context.overlap_launch = 1;
+        device.was_busy();  // what came before does not matter
         const std::vector<double> times = device.time(repeats, [&](int) { workload.run(context); });
         StepRow row{model, layers, tokens, length, variant};
+        row.busy = device.was_busy();
         row.distinct_experts = workload.distinct_experts();
         row.bytes = weights.bytes_read(row.distinct_experts) +
                     static_cast<double>(StepWorkload::cache_bytes(model.decoder, layers, tokens, length));

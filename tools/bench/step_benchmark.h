@@ -28,6 +28,7 @@ struct StepRow {
   double milliseconds = 0;
   double spread = 0;
   double floor_milliseconds = 0;
+  bool busy = false;             // other processes took the cores while the time or the floor was measured
   std::optional<bool> passed{};  // the logits are finite, and the same as when no launches overlap
 };
 
