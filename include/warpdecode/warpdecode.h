@@ -245,7 +245,7 @@ WD_API wd_status wd_format_from_name(const char* name, int32_t* format);
 WD_API wd_status wd_load_tuning_table(const char* path);
 
 /* For any of the three calls below with up to `tokens` tokens, on any device and kernel. It stops growing at 8,192
- * tokens or 960 MiB. The size for 64 tokens is the least that a larger batch needs: the GPU cuts it into chunks that
+ * tokens or 960 MiB. The size for 64 tokens is the least that a larger batch needs: the call cuts it into chunks that
  * fit, which changes no bit, but reads the experts once for each. Only sizes are read, so data pointers and
  * projections may be NULL. For wd_experts_forward or wd_route, pass a block that holds only those. */
 WD_API wd_status wd_workspace_bytes(const wd_block* block, int64_t tokens, int32_t top_k, size_t* bytes);

@@ -1,5 +1,5 @@
-// Packing BF16 into Packed12Element codes and exceptions, and unpacking it, a row at a time. Both back ends run this
-// very code. It works on bits, so no floating-point mode can change a weight.
+// Packing BF16 into Packed12Element codes and exceptions, and unpacking it, a row at a time. The CPU's vector loops
+// give the same bytes. It works on bits, so no floating-point mode can change a weight.
 //
 // A row's scale byte is the BF16 exponent field of the highest of the 15 binades that its normal codes cover.
 #pragma once

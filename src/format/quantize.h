@@ -1,5 +1,5 @@
-// Quantising, as three passes over tasks that are independent within a pass: global scales, block scales, codes. Both
-// back ends run this very code. It has no multiply-add to fuse and no sum to reorder, so they agree to the bit.
+// Quantising, as three passes over tasks that are independent within a pass: global scales, block scales, codes. There
+// is no multiply-add to fuse and no sum to reorder, so the GPU, plain C++ and the CPU's vector loops agree to the bit.
 #pragma once
 
 #include <cstdint>
