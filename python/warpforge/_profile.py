@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import statistics
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ._problem import Shape
 
 Signature = tuple[tuple[Shape, torch.dtype, torch.device], ...] | None  # None unless it was given only tensors
 Times = dict[torch.nn.Module, dict[Signature, float]]
-_RUNS = 4
+_RUNS = 3
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -34,30 +35,27 @@ def _signature(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 def profile(model: torch.nn.Module, example: Example) -> tuple[Times, float]:
     """The seconds of each module, which include those that it calls, and of the whole example.
 
-    Each is the least of a few runs, since other programs and a first run's loading only add to a time.
+    Every call counts as the median one, which a first call's loading or a pre-emption does not move.
     """
     open_calls: list[tuple[Signature, float]] = []
-    runs: list[dict[tuple[torch.nn.Module, Signature], float]] = []
-    totals = []
+    calls: dict[tuple[torch.nn.Module, Signature], list[float]] = collections.defaultdict(list)
 
     def enter(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         open_calls.append((_signature(module, args, kwargs), now()))
 
     def leave(module: torch.nn.Module, *_: Any) -> None:
         signature, start = open_calls.pop()
-        runs[-1][module, signature] += now() - start
+        calls[module, signature].append(now() - start)
 
     modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
     hooks = [module.register_forward_pre_hook(enter, with_kwargs=True) for module in modules]
     hooks += [module.register_forward_hook(leave) for module in modules]
     try:
-        for _ in range(_RUNS):
-            runs.append(collections.defaultdict(float))
-            totals.append(example.run(model)[1])
+        total = statistics.median(example.run(model)[1] for _ in range(_RUNS))
     finally:
         for hook in hooks:
             hook.remove()
     times: Times = collections.defaultdict(dict)
-    for module, signature in runs[-1]:
-        times[module][signature] = min(run[module, signature] for run in runs if (module, signature) in run)
-    return times, min(totals)
+    for (module, signature), seconds in calls.items():
+        times[module][signature] = statistics.median(seconds) * len(seconds) / _RUNS
+    return times, total

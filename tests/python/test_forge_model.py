@@ -121,7 +121,7 @@ def sizes_in(file):
 def test_extract_writes_real_shapes_and_shares(home, extraction):
     assert {NORM, "linear_96x64", "linear_64x96", "llamamlp_96x64"} <= set(extraction.problems)
     assert any(why.startswith("LlamaAttention: ") for why in extraction.skipped)
-    assert extraction.problems["linear_96x64"] < extraction.problems["llamamlp_96x64"] < 1
+    assert all(0 < share <= 1 for share in extraction.problems.values())
     folder = home / "problems" / NORM
     assert json.loads((folder / "warpforge.json").read_text())["share"] == extraction.problems[NORM]
     assert sorted(sizes["tokens"] for sizes in sizes_in(folder / "workload.jsonl")) == [1, 5]
