@@ -1,6 +1,7 @@
 // The program itself, with the real judge on the CPU.
 #include <csignal>
 #include <map>
+#include <set>
 
 #include "forge/campaign/report/summary.h"
 #include "forge/campaign/support.h"
@@ -74,10 +75,21 @@ TEST_F(CommandTest, TheExampleSurvivesAKillAndCtrlC) {
 
   EXPECT_THAT(call(0, command), HasSubstr("4 of 4 solved"));
   const std::map<Id, std::string> after = results();
-  // This host may be busy, which can put a score under its bound. A resumed run then judges its kernels again.
-  const bool doubted = std::ranges::any_of(forge::Run(out_).ledger().events_after(0),
-                                           [](const Event& event) { return event.kind == event_kind::kDoubt; });
-  ASSERT_TRUE(doubted ? after.size() > 5 : after.size() == 5) << after.size();
+  // This host may be busy, which can put a score under its bound. A resumed run then judges that problem again.
+  forge::Run run(out_);
+  std::map<Id, size_t> judged;
+  std::set<Id> doubted;
+  for (const Event& event : run.ledger().events_after(0)) {
+    if (event.kind == event_kind::kResult) ++judged[event.track];
+    if (event.kind == event_kind::kDoubt) doubted.insert(event.track);
+  }
+  size_t total = 0;
+  for (const auto& [track, count] : judged) {
+    const size_t made = run.ledger().attempts_of(track).size();
+    EXPECT_TRUE(doubted.contains(track) ? count > made : count == made) << count << " results of " << made;
+    total += made;
+  }
+  ASSERT_EQ(total, 5);
   for (const auto& [id, result] : before) EXPECT_EQ(after.at(id), result);
   EXPECT_THAT(call(0, {"status", out_, "--json"}), HasSubstr(R"("attempts":5,"pending":0,)"));
   EXPECT_EQ(split(trim(read_file(out_ / "combined_metrics.csv")), '\n').size(), 9);
@@ -179,6 +191,7 @@ TEST_F(CommandTest, VerifyFailsAKernelThatFitsOnlyItsOwnSizes) {
   const std::vector<std::string> rows = split(read_file(out_ / "shipped_kernels.csv"), '\n');
   // Other tests share the cores, so its time may be anything.
   EXPECT_THAT(rows.at(1), ::testing::MatchesRegex("general,solutions/kernel.cpp,cpp,PASSED,.*,(PASSED|TOO_SLOW),.*"));
+  EXPECT_EQ(said.find("general: ") != std::string::npos, rows.at(1).find("TOO_SLOW") != std::string::npos) << said;
   EXPECT_THAT(rows.at(2), ::testing::MatchesRegex("narrow,.*,PASSED,.*,INCORRECT_NUMERICAL,,"));
   EXPECT_THAT(read_file(out_ / "combined_metrics.csv"), ::testing::AllOf(HasSubstr(",w0,"), Not(HasSubstr("unseen"))));
   EXPECT_THAT(call(2, {"verify", problems_, "--out", out_, "--arch", "sm_90a"}), HasSubstr("holds another run"));
