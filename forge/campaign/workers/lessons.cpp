@@ -76,14 +76,17 @@ struct Relative {
   double similarity;
 };
 
-// The newest first, and each idea once.
-std::string listed(const std::vector<Attempt>& attempts, std::string_view outcome, std::string_view heading) {
+// The newest first, and each idea once. Winners go by their speed, since verdicts come back in any order.
+std::string listed(std::vector<Attempt> attempts, std::string_view outcome, std::string_view heading) {
+  std::ranges::reverse(attempts);
+  if (outcome == stage::kBest) std::ranges::stable_sort(attempts, std::less<>(), &Attempt::latency_ms);
   std::string text;
   Words seen;
-  for (auto attempt = attempts.rbegin(); attempt != attempts.rend() && seen.size() < kListedAttempts; ++attempt) {
-    if (attempt->stage != outcome || !seen.insert(attempt->note).second) continue;
-    text += fmt::format("- {}: {} -> {}\n", heading, attempt->note.empty() ? "(no note)" : attempt->note,
-                        attempt->summary());
+  for (const Attempt& attempt : attempts) {
+    if (seen.size() == kListedAttempts) break;
+    if (attempt.stage != outcome || !seen.insert(attempt.note).second) continue;
+    text += fmt::format("- {}: {} -> {}\n", heading, attempt.note.empty() ? "(no note)" : attempt.note,
+                        attempt.summary());
   }
   return text;
 }
