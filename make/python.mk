@@ -1,9 +1,10 @@
 PYTEST = WD_BUILD_DIR=$(abspath $(BUILD)) $(1) -m pytest --quiet $(PYTEST_ARGS)
 HEAVY := tests/python/heavy
+VLLM_PYTHON := $(DEPS)/vllm/bin/python
 CHECK_WHEEL := $(BUILD)/wheel-without-cuda
 
 .PHONY: python-library python-forge test-python test-trained test-transformers-newest wheel wheel-without-cuda test-wheel \
-	test-forge-model test-vllm bench-end-to-end
+	test-forge-model vllm-deps test-vllm bench-end-to-end bench-serving
 
 test: test-python
 
@@ -39,11 +40,19 @@ test-wheel: wheel-without-cuda ## Install from a wheel and from a git URL, and u
 test-forge-model: wheel-without-cuda ## Take SmolLM2-135M, which it downloads, through warpforge from a wheel
 	WD_WHEEL_DIR=$(abspath $(CHECK_WHEEL)) $(call PYTEST,$(PYTHON)) --capture=no $(HEAVY)/test_forge_wheel.py
 
-# The wheel is installed, so that vLLM finds the plugin through its entry point.
-test-vllm: wheel-without-cuda ## Test the plugin in the real vLLM (a download of several gigabytes)
+vllm-deps:
 	@scripts/make-environment.sh vllm
-	$(DEPS)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall $(CHECK_WHEEL)/*.whl
-	CUDA_VISIBLE_DEVICES= $(call PYTEST,$(DEPS)/vllm/bin/python) -o pythonpath=tests/python $(HEAVY)/test_vllm.py $(HEAVY)/test_vllm_saved.py
+	$(VLLM_PYTHON) -m pip install --quiet $(if $(VLLM),vllm==$(VLLM),--requirement scripts/requirements/vllm.txt)
+
+# The wheel is installed, so that vLLM finds the plugin through its entry point.
+test-vllm: wheel-without-cuda vllm-deps ## Test the plugin in the real vLLM (a download of several gigabytes); VLLM=its release
+	$(VLLM_PYTHON) -m pip install --quiet --no-deps --force-reinstall $(CHECK_WHEEL)/*.whl
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(VLLM_PYTHON) -m pytest --quiet $(PYTEST_ARGS) \
+	  -o "pythonpath=tests/python bench" $(HEAVY)/vllm_plugin
+
+bench-serving: vllm-deps ## Time vllm serve with and without the plugin, on an 80 GB GPU
+	$(VLLM_PYTHON) -m pip install --quiet --no-deps --force-reinstall .
+	$(VLLM_PYTHON) bench/serving.py $(ARGS)
 
 bench-end-to-end: python-library ## Time generate() on Qwen3-30B-A3B, on an 80 GB GPU
 	WD_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=python $(PYTHON) bench/end_to_end.py $(ARGS)

@@ -115,8 +115,6 @@ def route(x: torch.Tensor, router: Tensors, rule: str) -> tuple[torch.Tensor, to
 def _checked_block(
     x: torch.Tensor, router: abi.Router, routed: abi.Experts, shared: abi.Experts | None, gate: torch.Tensor | None
 ) -> abi.Block:
-    if not router.weights:
-        raise abi.InvalidArgumentError("router.weights is missing")
     block = abi.Block(router=ctypes.pointer(router), experts=ctypes.pointer(routed))
     if shared is not None:
         block.shared = ctypes.pointer(shared)
@@ -139,9 +137,14 @@ def block(
     logits: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`logits`, which the operator does not offer, take the place of the router's matmul."""
+    routing = _checked_router(logits if logits is not None and router[0] is None else x, router, rule)
+    if logits is not None:
+        require_form(logits, "logits", (x.shape[0], routing.num_experts), FLOATS, x.device)
+    elif not routing.weights:
+        raise abi.InvalidArgumentError("router.weights is missing")
     struct = _checked_block(
         x,
-        _checked_router(x, router, rule),
+        routing,
         _checked_experts(x, tensors, options),
         _checked_experts(x, shared, shared_options, "shared") if shared else None,
         shared_gate,

@@ -1,39 +1,28 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, through the entry point."""
 
-import functools
-import importlib.metadata
 import logging
-from typing import Any
-
-# The plugin subclasses private classes, which change between releases.
-SUPPORTED_RELEASE = "0.35.0"
 
 logger = logging.getLogger("vllm.warpdecode")  # under vLLM's logger, to appear in its log
 
 
-def _offer_before_triton(oracle: Any) -> None:
-    stock = oracle.backend_to_kernel_cls
-    if getattr(stock, "offers_warpdecode", False):
-        return
-
-    @functools.wraps(stock)
-    def backend_to_kernel_cls(backend: Any) -> list[type]:
-        if backend.name != "TRITON":
-            return list(stock(backend))
-        from .experts import WarpdecodeExperts
-
-        return [WarpdecodeExperts, *stock(backend)]
-
-    backend_to_kernel_cls.offers_warpdecode = True  # type: ignore[attr-defined]
-    oracle.backend_to_kernel_cls = backend_to_kernel_cls
-
-
 def register() -> None:
-    release = importlib.metadata.version("vllm")
-    if release.partition("+")[0] != SUPPORTED_RELEASE:
-        logger.warning("warpdecode is off: it supports vLLM %s, and this is %s", SUPPORTED_RELEASE, release)
-        return
-    from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
+    try:
+        from vllm import ModelRegistry
+        from vllm.model_executor.custom_op import op_registry_oot
 
-    _offer_before_triton(unquantized)
-    _offer_before_triton(fp8)
+        from . import block, experts, models
+    except (ImportError, AttributeError) as error:
+        logger.warning("warpdecode is off, since this release of vLLM lacks what it extends: %s", error)
+        return
+
+    layers = experts.RoutedExperts, block.MoERunner
+    if any(op_registry_oot.get(layer.__name__, layer) is not layer for layer in layers):
+        logger.warning("warpdecode is off, since another plugin has replaced vLLM's MoE layers")
+        return
+    for layer in layers:
+        if layer.__name__ not in op_registry_oot:
+            layer.register_oot(layer)
+    for architecture, entry in list(ModelRegistry.models.items()):
+        name = getattr(entry, "class_name", "")
+        if name in models.MODULES and entry.module_name == models.MODULES[name]:
+            ModelRegistry.register_model(architecture, f"{models.__name__}:{name}")

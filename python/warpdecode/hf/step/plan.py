@@ -14,8 +14,9 @@ from ... import abi
 from ..._operands import MaybeTensor
 from ...options import Activation
 from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
+from ...step.layers import Launch, Layer, Mlp, Moe, router_launch
 from ...step.linear import LinearOptions, padded
-from ...step.vectors import is_aligned, vectors
+from ...step.vectors import vectors
 from .. import blocks
 from ..dense import PackedLinear
 from ..stock import is_plain_tensor
@@ -47,36 +48,6 @@ _FAMILIES = {
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8"}
 
 
-class Launch(NamedTuple):
-    """One call of the dense projection."""
-
-    matrices: list[MaybeTensor]
-    options: LinearOptions
-    gain: MaybeTensor
-    rows: list[int]
-
-
-class Mlp(NamedTuple):
-    gate_up: Launch
-    down: Launch
-
-
-class Moe(NamedTuple):
-    norm: tuple[Tensor, float]
-    router: Launch | None  # the norm and the logits in one launch
-    arguments: tuple[Any, ...]
-
-
-class Layer(NamedTuple):
-    qkv: list[Launch]  # one, unless their formats differ
-    kv_heads: int
-    head_size: int
-    attention: AttentionOptions
-    attention_weights: tuple[MaybeTensor, MaybeTensor, MaybeTensor]  # the gains of q and k, and the sinks
-    output: Launch
-    mlp: Mlp | Moe
-
-
 class Plan(NamedTuple):
     embedding: Tensor
     embedding_scale: float
@@ -92,15 +63,6 @@ class _UnfitError(Exception):
 def _require(condition: Any, reason: str) -> None:
     if not condition:
         raise _UnfitError(reason)
-
-
-def _router_launch(arguments: tuple[Any, ...], gain: Tensor, epsilon: float) -> Launch | None:
-    """None for a router that is not BF16, and for a gated shared expert, whose gate the block's own matmul takes."""
-    (weights, bias, _), shared_gate = arguments[0], arguments[-1]
-    if weights.dtype != torch.bfloat16 or not is_aligned(weights) or shared_gate is not None:
-        return None
-    planes = padded([weights[None], None, None, None, None if bias is None else bias[None]])
-    return Launch(planes, LinearOptions(epsilon=epsilon, read_early=True), gain, [len(weights)])
 
 
 class _Reader:
@@ -179,7 +141,7 @@ class _Reader:
             arguments = blocks.operands(module)
             if isinstance(arguments, str):
                 raise _UnfitError(arguments)
-            return Moe(norm, _router_launch(arguments, *norm), arguments)
+            return Moe(norm, router_launch(arguments, *norm), arguments)
         module = self.part(layer, self.family.mlp, "MLP")
         _require(type(module.act_fn) in (nn.SiLU, SiLUActivation), "a dense MLP's activation is not SiLU")
         gate_up = self.launches((module.gate_proj, module.up_proj), norm, activation=Activation())

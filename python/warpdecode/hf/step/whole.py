@@ -7,54 +7,23 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ... import _forward
-from ..._operands import MaybeTensor
 from ...step.attention import attention
-from ...step.linear import linear, norm
+from ...step.layers import Attend, run_layers
+from ...step.linear import linear
 from . import slots
 from .decoder import Decoder, Request
-from .plan import Launch, Layer, Mlp, Moe, Plan
+from .plan import Plan
 
 # Up to this many tokens in all, a prompt costs the host more in transformers' modules than it costs the device here.
 _SHORT_PROMPT = {"cuda": 512, "cpu": 64}
 
-Attend = Callable[[int, Sequence[Tensor]], Tensor]
-
-
-def _project(launch: Launch, x: Tensor, addend: MaybeTensor = None, residual: MaybeTensor = None) -> Tensor:
-    return linear(x, launch.matrices, launch.options, addend, launch.gain, residual)[0]
-
-
-def _qkv(layer: Layer, x: Tensor, stream: MaybeTensor) -> tuple[list[Tensor], Tensor]:
-    """Returns q, k and v, and the residual stream with `x` added."""
-    parts: list[Tensor] = []
-    for launch in layer.qkv:
-        y, total = linear(x, launch.matrices, launch.options, stream, launch.gain)
-        parts += y.split(launch.rows, 1)
-    return parts, x if stream is None else total
-
-
-def _block(moe: Moe, stream: Tensor) -> Tensor:
-    if moe.router is None:
-        return _forward.block(norm(stream, *moe.norm), *moe.arguments)[0]
-    (matrices, options, gain, _), normed = moe.router, torch.empty_like(stream)
-    logits, _ = linear(stream, matrices, options, gain=gain, out_dtype=torch.float32, normed=normed)
-    return _forward.block(normed, *moe.arguments, logits=logits)[0]  # type: ignore[misc]
-
 
 def _logits(plan: Plan, tokens: Tensor, attend: Attend) -> Tensor:
-    """`tokens` is [batch, count], and the logits are those of each row's last. The stream has yet to get `x`."""
-    x, stream = torch.embedding(plan.embedding, tokens.flatten()), None
+    """`tokens` is [batch, count], and the logits are those of each row's last."""
+    x = torch.embedding(plan.embedding, tokens.flatten())
     if plan.embedding_scale != 1:
         x *= plan.embedding_scale
-    for index, layer in enumerate(plan.layers):
-        qkv, stream = _qkv(layer, x, stream)
-        stream = _project(layer.output, attend(index, qkv), residual=stream)
-        if isinstance(layer.mlp, Mlp):
-            x = _project(layer.mlp.down, _project(layer.mlp.gate_up, stream))
-        else:
-            x = _block(layer.mlp, stream)
-    assert stream is not None
+    x, stream = run_layers(plan.layers, x, attend)
     last, head = slice(tokens.shape[1] - 1, None, tokens.shape[1]), plan.head
     return linear(x[last], head.matrices, head.options, stream[last], head.gain, out_dtype=torch.float32)[0]
 

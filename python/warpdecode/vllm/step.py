@@ -1,0 +1,48 @@
+"""A decode step in the library, on vLLM's own paged cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from ..step.attention import attention
+from ..step.layers import run_layers
+from ..step.linear import norm
+from .block import hide_padding
+from .plan import Plan
+
+# Beyond it, the dense projections are no longer bound by their weights.
+_MOST_TOKENS = 64
+
+
+def is_decode(context: Any, tokens: int) -> bool:
+    """Whether each row is the newest token of a sequence of its own. In a graph, that holds for every replay."""
+
+    def fits(batch: Any) -> bool:
+        is_plain = getattr(batch, "causal", True) is True and getattr(batch, "rswa_window", None) is None
+        return is_plain and getattr(batch, "max_query_len", 0) == 1 and len(batch.seq_lens) == tokens
+
+    batches = context.attn_metadata
+    return tokens <= _MOST_TOKENS and isinstance(batches, dict) and bool(batches) and all(map(fits, batches.values()))
+
+
+def run(plan: Plan, context: Any, embeddings: Tensor, positions: Tensor, ranks: int) -> Tensor:
+    """Returns the hidden states that the head takes."""
+    batches = [context.attn_metadata[cache.layer_name] for cache in plan.caches]
+    # Padding has no slot, and a length of 0 keeps it from the cache. Layers of one kind share their batch.
+    kinds = {id(batch): batch for batch in batches}
+    lengths = {key: batch.seq_lens * (batch.slot_mapping[: len(positions)] >= 0) for key, batch in kinds.items()}
+
+    def attend(index: int, qkv: Sequence[Tensor]) -> Tensor:
+        layer, batch = plan.layers[index], batches[index]
+        keys, values = plan.caches[index].kv_cache.chunk(2, -1)
+        cos, sin = plan.rotaries[index]
+        rest = None, cos, sin, positions, *layer.attention_weights, batch.block_table
+        return attention(qkv[0], qkv[1], qkv[2], keys, values, lengths[id(batch)], layer.attention, *rest)
+
+    x = embeddings if plan.embedding_scale == 1 else embeddings * plan.embedding_scale
+    x, stream = run_layers(
+        plan.layers, x, attend, tensor_model_parallel_all_reduce if ranks > 1 else None, hide_padding
+    )
+    return norm(stream.add(x, alpha=plan.last_scale), *plan.norm)

@@ -1,0 +1,95 @@
+"""Tiny saved models in a whole vLLM engine, and their distance from transformers in FP32."""
+
+import contextlib
+import copy
+import random
+
+import torch
+from cpu_rig import capture_graphs
+from tiny_models import tiny_model
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+import warpdecode as wd
+
+VOCABULARY = 96
+_SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+_SIZES |= {"intermediate_size": 256, "max_position_embeddings": 512, "initializer_range": 0.04}
+_FIELDS = {
+    "qwen3": {"moe_intermediate_size": 256, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "gpt-oss": {"sliding_window": 20, "intermediate_size": 224},
+    "granite": {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2},
+    "glm-4.5": {"moe_intermediate_size": 256, "use_qk_norm": True, "attention_bias": True},
+    "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32},
+    "qwen2": {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 128},
+}
+
+
+def save(folder, family, format=None, dense_format=None, seed=0, **fields):
+    """Returns the model in BF16, with the values that the saved weights stand for."""
+    model = tiny_model(family, **(_SIZES | _FIELDS.get(family, {}) | fields))
+    torch.manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("norm.weight", "sinks", "_proj.bias")):
+            tensor.add_(0.2 * torch.randn_like(tensor))
+        elif ".experts." in name:
+            tensor.normal_(std=1 / 16)
+    if format is not None:
+        wd.accelerate(model, format, 32 if "int4" in format else 0, dense_format=dense_format)
+    model.save_pretrained(folder)
+    if format is not None:
+        wd.restore(model)
+    return model
+
+
+@contextlib.contextmanager
+def engine(folder, graphs=(), **options):
+    """`graphs` are the sizes of the batches that are captured."""
+    compilation = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY" if graphs else "NONE"}
+    compilation |= {"decode_cudagraph_capture_request_sizes": list(graphs)} if graphs else {}
+    defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 48, "block_size": 16}
+    defaults |= {"kv_cache_memory_bytes": 1 << 23, "compilation_config": compilation, "max_logprobs": -1}
+    llm = LLM(str(folder), skip_tokenizer_init=True, kernel_config={"enable_jit_warmup": False}, **(defaults | options))
+    try:
+        if graphs:
+            llm.collective_rpc(capture_graphs)
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0):
+    """Prompts that share a prefix, are cut into chunks, and end at different steps. Returns tokens and log-probs."""
+    source = random.Random(seed)
+    prefix = [source.randrange(3, VOCABULARY) for _ in range(32)]
+    prompts = [(prefix[: length // 2] + source.choices(range(3, VOCABULARY), k=length))[:length] for length in lengths]
+    rules = [
+        SamplingParams(temperature=0, max_tokens=6 + 2 * index, ignore_eos=True, logprobs=-1, detokenize=False)
+        for index in range(len(prompts))
+    ]
+    results = []
+    for answer in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], rules, use_tqdm=False):
+        rows = [[step[token].logprob for token in range(VOCABULARY)] for step in answer.outputs[0].logprobs]
+        results.append(([*answer.prompt_token_ids, *answer.outputs[0].token_ids], torch.tensor(rows)))
+    return results
+
+
+@torch.no_grad()
+def distances(model, results):
+    """Of vLLM, and of transformers in BF16: each token's root mean square error in the log-probs."""
+    exact, served, stock = copy.deepcopy(model).float(), [], []
+    for tokens, found in results:
+        wanted, rounded = (
+            one(torch.tensor([tokens[:-1]])).logits[0, -len(found) :].float().log_softmax(1) for one in (exact, model)
+        )
+        served.append((found - wanted).square().mean(1).sqrt())
+        stock.append((rounded - wanted).square().mean(1).sqrt())
+    return torch.cat(served), torch.cat(stock)
+
+
+def assert_close_to(model, results, margin=1):
+    """No further than transformers in BF16, but for the few tokens where rounding changes a choice of experts."""
+    served, stock = distances(model, results)
+    assert served.median() <= margin * stock.median()
+    assert (served > 3 * stock.median()).float().mean() <= 0.15
