@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import logging
 import pickle
+import types
 
 import pytest
 import torch
@@ -136,6 +137,18 @@ def test_a_conversation_goes_on_from_the_users_cache(device, family, kind, took)
     assert_same_cache(mine.past_key_values, theirs.past_key_values)
 
 
+@pytest.mark.parametrize("repeats_the_text", [False, True])
+def test_a_conversation_without_padding_goes_on_too(device, repeats_the_text, took):
+    def converse(model):
+        output = scripted(model, prompts(device, padding=[0, 0]), 3)
+        text = torch.nn.functional.pad(output.sequences, (0, 2), value=7)
+        inputs = {"input_ids": text if repeats_the_text else text[:, -3:], "attention_mask": torch.ones_like(text)}
+        return scripted(model, inputs, 3, past_key_values=output.past_key_values)
+
+    assert_same_output(*map(converse, twins("qwen3", device)))
+    took(WHOLE)
+
+
 def with_a_gap(model, inputs):
     return inputs | {"attention_mask": inputs["attention_mask"].index_fill(1, torch.tensor([3]).to(model.device), 0)}
 
@@ -233,6 +246,19 @@ def test_a_patch_of_transformers_is_honoured(device, name, took, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *arguments: original(*arguments) / 2)
     assert_same_output(*(scripted(model, prompts(device), 3) for model in (ours, stock)))
     took(STOCK, "has been replaced")
+
+
+def test_the_wrappers_of_the_kernels_package_are_stock_until_a_kernel_is_put_in(device, took):
+    pytest.importorskip("kernels")
+    ours, stock = twins("qwen3", device)
+    scripted(ours, prompts(device), 2)
+    took(WHOLE)
+    with pytest.MonkeyPatch.context() as patch:
+        for model in (ours, stock):
+            (rope,) = first(model).self_attn._kernel_funcs.values()
+            patch.setitem(vars(rope), "forward", types.MethodType(lambda _, q, k, *_angles: (q, -k), rope))
+        assert_same_output(*(scripted(model, prompts(device), 3) for model in (ours, stock)))
+    took(STOCK, "calls a kernel")
 
 
 def test_an_error_in_a_callback_leaves_the_users_cache_as_in_stock(device):

@@ -20,14 +20,21 @@ _SETTING_TYPES = (bool, int, float, str, type(None), FunctionType)
 _ABSENT = "<absent>"
 
 
+def package_of(function: Any) -> str:
+    """Where its code was written, which `functools.wraps` does not hide."""
+    module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0]
+
+
 @functools.lru_cache(1024)
 def _is_stock(function: Any, owner: type | None) -> bool:
     if owner is not None and function.__qualname__.partition(".")[0] not in (base.__name__ for base in owner.__mro__):
         return False
     while function is not None:
-        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in ("torch", "transformers"):
+        package, function = package_of(function), getattr(function, "__wrapped__", None)
+        # Where `kernels` is installed, transformers has it wrap methods, whether or not any kernel is in use.
+        if package not in ("torch", "transformers") and (package != "kernels" or function is None):
             return False
-        function = getattr(function, "__wrapped__", None)
     return True
 
 

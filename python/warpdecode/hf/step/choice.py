@@ -10,10 +10,10 @@ from transformers import DynamicCache, StaticCache
 from .. import blocks
 from ..sites import sites_of
 from . import graph, modules, origin, plan, slots
-from .decoder import Decoder, Request
+from .decoder import CACHE, Decoder, Request
 from .whole import WholeDecoder
 
-_KEYWORDS = ("attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep", "inputs_embeds")
+_KEYWORDS = ("attention_mask", "position_ids", CACHE, "use_cache", "logits_to_keep", "inputs_embeds")
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,13 @@ def _request_obstacle(model: Any, request: Request) -> str | None:
         "output_router_logits": getattr(model.config, "output_router_logits", None),
         **keywords,
     }.items():
-        if name not in _KEYWORDS and value is not None and value is not False:
+        is_unset = value is None or value is False or (isinstance(value, dict) and not value)
+        if name not in _KEYWORDS and not is_unset:
             return f"the call has {name}"
-    cache, mask, positions = map(keywords.get, ("past_key_values", "attention_mask", "position_ids"))
-    if not keywords["use_cache"] or type(cache) not in (DynamicCache, StaticCache) or cache is None or cache.offloading:
+    cache, mask, positions = request.cache, request.mask, keywords.get("position_ids")
+    if not keywords["use_cache"] or type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         return "the cache is not a plain dynamic or static one"
-    if mask is None or positions is None or mask.dim() != 2 or positions.dim() != 2:
+    if positions is None or mask.dim() != 2 or positions.dim() != 2:
         return "the mask or the positions are not two-dimensional"
     prompt = request.input_ids if keywords.get("inputs_embeds") is None else keywords["inputs_embeds"]
     cached, given = int(cache.get_seq_length()), prompt.shape[1]

@@ -1,18 +1,22 @@
 """What the loop asks of a model: the logits after a prompt, and after each further token."""
 
 import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from .graph import Replay
 
 # The cache grows by at least this many slots at a time, and the step is then captured anew. So a high limit on the
 # length costs no memory until the tokens are there.
 GROWTH = 1024
+
+CACHE = ALL_CACHE_NAMES[0]  # "past_key_values" in transformers 5.17, and "cache" in 5.25
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,14 @@ class Request:
 
     @property
     def cache(self) -> Any:
-        return self.keywords["past_key_values"]
+        return self.keywords.get(CACHE)
 
-    @property
+    @functools.cached_property
     def mask(self) -> Tensor:
-        mask: Tensor = self.keywords["attention_mask"]
+        """transformers 5.25 drops a mask that hides nothing, and notes its length."""
+        mask: Tensor | None = self.keywords.get("attention_mask")
+        if mask is None:
+            return self.input_ids.new_ones(len(self.input_ids), getattr(self.config, "_mask_length", 0))
         return mask
 
     @property

@@ -14,7 +14,7 @@ from ... import abi
 from ..._context import call
 from ..._views import DTYPES
 from . import graph
-from .decoder import Decoder
+from .decoder import CACHE, Decoder
 
 
 def _choose(scores: Tensor, samples: bool, on_our_device: bool) -> Tensor:
@@ -77,4 +77,4 @@ def decode(decoder: Decoder, processors: Any, criteria: Any, streamer: Any) -> A
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences
-    return GenerateDecoderOnlyOutput(sequences, scores, raw_logits, past_key_values=request.cache)
+    return GenerateDecoderOnlyOutput(sequences, scores, raw_logits, **{CACHE: request.cache})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer, StaticLayer
 
-from .decoder import Decoder, Request
+from .decoder import CACHE, Decoder, Request
 
 
 def cache_obstacle(cache: Any) -> str | None:
@@ -45,7 +45,7 @@ class ModulesDecoder(Decoder):
         model, positions = self.model, positions[:, None].to(self.device, non_blocking=True)
 
         def step(tokens: Tensor) -> Tensor:
-            inputs = {"attention_mask": mask, "position_ids": positions.add_(1), "past_key_values": cache}
+            inputs = {"attention_mask": mask, "position_ids": positions.add_(1), CACHE: cache}
             logits: Tensor = model(input_ids=tokens[:, None], **inputs, use_cache=True, return_dict=True).logits
             return logits[:, -1]
 

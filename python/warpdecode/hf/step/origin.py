@@ -1,5 +1,6 @@
 """Whether a whole model runs only the code that transformers ships. A graph would run any other code once, or never."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -33,6 +34,18 @@ def _package(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
+def _runs_its_class(module: nn.Module) -> bool:
+    return "forward" not in vars(module) and module._compiled_call_impl is None
+
+
+def _is_stock_function(function: Any) -> bool:
+    """The `kernels` package, if it is installed, turns some into modules, whose forward a kernel may replace."""
+    if isinstance(function, nn.Module) and stock.package_of(type(function).forward) == "kernels":
+        inner = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        return _runs_its_class(function) and not stock.is_hooked(function) and stock.is_stock(inner)
+    return stock.is_stock(function)
+
+
 def _class_obstacle(module: nn.Module) -> str | None:
     kind: Any = host_class(module)
     if _package(kind) == "warpdecode" or kind.forward is nn.Module.forward:  # these only hold things
@@ -43,8 +56,7 @@ def _class_obstacle(module: nn.Module) -> str | None:
         return f"{kind.__name__}.forward has been replaced"
     for name in _FUNCTIONS:
         function = getattr(sys.modules[kind.__module__], name, None)
-        # Where the `kernels` package is installed, transformers has it wrap some of these.
-        if not (function is None or stock.is_stock(function) or _package(type(function)) == "kernels"):
+        if function is not None and not _is_stock_function(function):
             return f"{name} has been replaced"
     return None
 
@@ -68,8 +80,10 @@ def obstacle(model: Any) -> str | None:
     for name, module in model.named_modules():
         if stock.is_hooked(module):
             return f"a hook watches {name or 'the model'}"
-        if "forward" in vars(module) or module._compiled_call_impl is not None:
+        if not _runs_its_class(module):
             return f"the forward method of {name or 'the model'} has been replaced"
+        if not all(map(_runs_its_class, vars(module).get("_kernel_funcs", {}).values())):
+            return f"{name} calls a kernel from the Hub"
         if module.training and getattr(module, "gradient_checkpointing", False):
             return "gradient checkpointing turns the cache off"
         one_of_each[type(module)] = module

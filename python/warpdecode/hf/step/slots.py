@@ -22,7 +22,7 @@ class Slots(NamedTuple):
 def obstacle(layer: Any, window: int | None, most_tokens: int) -> str | None:
     if type(layer) not in _LAYERS or getattr(layer, "record_past", False):
         return f"the cache has a {type(layer).__name__}"
-    if layer.is_initialized and layer.dtype != torch.bfloat16:
+    if layer.is_initialized and layer.keys.dtype != torch.bfloat16:
         return "the cache is not BF16"
     held = layer.get_max_length()
     if layer.is_sliding and held == window and held > 1:
