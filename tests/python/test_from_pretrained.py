@@ -166,6 +166,7 @@ def test_both_language_models_of_qwen3_omni_are_packed(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = wd.from_pretrained(tmp_path)
     assert [(entry.reason, entry.format) for entry in loaded.warpdecode_report.entries] == [(None, "mxfp8")] * 4
+    assert str(loaded.warpdecode_report.step).endswith("loop: this model hands generate() on to the models inside it")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

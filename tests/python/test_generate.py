@@ -21,7 +21,7 @@ from stepping import (
     stock_model,
     twins,
 )
-from tiny_models import WHOLE_BLOCKS
+from tiny_models import FAMILIES, VISION_BY_LAYERS, WHOLE_BLOCKS, new_model
 
 import warpdecode as wd
 from warpdecode.hf.step import decoder, graph, whole
@@ -283,6 +283,24 @@ def test_other_families_take_the_path_that_the_report_names(device, family, took
     outputs = [torch.stack(scripted(model, prompts(device), 6).logits) for model in (ours, stock)]
     took(str(report.step))
     assert row_errors(*outputs).median() <= 2e-2
+
+
+@pytest.mark.parametrize("family", ["glm-4.5v", "qwen3-omni"])
+def test_a_multimodal_models_own_positions_are_told_from_a_users_patch(family, monkeypatch):
+    model, name = stock_model(family, "cpu"), "_prepare_position_ids_for_generation"
+    assert model._prepare_position_ids_for_generation(prompts("cpu")["input_ids"], {}).dim() == 3
+    owner = type(model)
+    assert wd.accelerate(model).step.reason == "multimodal RoPE gives each token several positions"
+    monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
+    assert wd.accelerate(model).step.reason == f"{name} has been replaced"
+
+
+def test_a_wrapper_around_a_family_with_whole_steps_is_named_as_the_reason(took):
+    wrapper = "llava", {"vision_config": VISION_BY_LAYERS | {"model_type": "clip_vision_model"}}
+    model = new_model(*FAMILIES["qwen3"], wrapper, dtype=torch.bfloat16)
+    assert wd.accelerate(model).step.reason == "the language model is wrapped in a LlavaForConditionalGeneration"
+    scripted(model, prompts("cpu"), 2)
+    took(GRAPH, "is wrapped in")
 
 
 def test_modules_that_need_the_host_are_not_captured(device, caplog):

@@ -153,7 +153,7 @@ EXPERTS_ONLY = {
 FAMILIES = WHOLE_BLOCKS | EXPERTS_ONLY
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2, "image_size": 4}
-_BY_LAYERS = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}
+VISION_BY_LAYERS = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}
 _BY_DEPTH = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64}
 _AUDIO = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 16}
 OMNI_ENCODERS = {
@@ -162,10 +162,10 @@ OMNI_ENCODERS = {
 }
 # Families that are released only inside a multimodal model. name: (its model type, the rest of its config)
 WRAPPERS = {
-    "minimax-m3": ("minimax_m3_vl", {"vision_config": _BY_LAYERS, "projector_hidden_size": 16}),
+    "minimax-m3": ("minimax_m3_vl", {"vision_config": VISION_BY_LAYERS, "projector_hidden_size": 16}),
     "glm-4.5v": ("glm4v_moe", {"vision_config": _BY_DEPTH}),
     "glm-5.3": ("glm5_next", {"vision_config": _BY_DEPTH | {"projection_intermediate_size": 16}}),
-    "step-3.7": ("step3p7", {"vision_config": _BY_LAYERS}),
+    "step-3.7": ("step3p7", {"vision_config": VISION_BY_LAYERS}),
     "qwen3-omni": ("qwen3_omni_moe_thinker", OMNI_ENCODERS | {"vision_start_token_id": 151652}),
 }
 

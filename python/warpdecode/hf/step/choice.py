@@ -60,6 +60,8 @@ def model_path(model: Any) -> Path:
     """What a plain call would get."""
     if not model.can_generate() or model.config.is_encoder_decoder:
         return Path("transformers", "this is not a decoder with a language-model head")
+    if type(model).forward is torch.nn.Module.forward:  # such as Qwen3-Omni, with its thinker and its talker
+        return Path("transformers", "this model hands generate() on to the models inside it")
     if obstacle := origin.obstacle(model):
         return Path("transformers", obstacle)
     found = plan.read(model)

@@ -21,13 +21,14 @@ _FUNCTIONS = (
     "create_causal_mask",
     "create_sliding_window_causal_mask",
 )
-_GENERATION_METHODS = (
-    "prepare_inputs_for_generation",
-    "_prepare_position_ids_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_prefill",
-    "_sample",
-)
+# The loop stands in for these. Each has what it means when one of transformers' own models overrides it.
+_GENERATION_METHODS = {
+    "_prepare_position_ids_for_generation": "multimodal RoPE gives each token several positions",
+    "prepare_inputs_for_generation": "this family prepares each step's inputs in its own way",
+    "_update_model_kwargs_for_generation": "this family carries state of its own from step to step",
+    "_prefill": "this family has a prefill of its own",
+    "_sample": "this family has a loop of its own",
+}
 
 
 def _package(kind: type) -> str:
@@ -62,11 +63,12 @@ def _class_obstacle(module: nn.Module) -> str | None:
 
 
 def _generation_obstacle(model: Any) -> str | None:
-    for name in _GENERATION_METHODS:
-        owners = [owner for owner in (model, *type(model).__mro__) if name in vars(owner)]
-        others = [owner for owner in owners if owner is not GenerationMixin and owner.__module__ != __package__]
-        if others or not stock.is_stock(getattr(GenerationMixin, name)):
-            return f"the model has a {name} of its own"
+    for name, reason in _GENERATION_METHODS.items():
+        owners = [owner for owner in type(model).__mro__ if name in vars(owner) and owner.__module__ != __package__]
+        if name in vars(model) or not all(stock.is_stock(getattr(owner, name)) for owner in owners):
+            return f"{name} has been replaced"
+        if owners != [GenerationMixin]:
+            return reason
     implementation = model.config._attn_implementation
     if implementation != "eager" and not stock.is_stock(ALL_ATTENTION_FUNCTIONS.get(implementation)):
         return f"the attention function {implementation} is not one of transformers' own"

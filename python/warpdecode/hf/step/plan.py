@@ -178,9 +178,11 @@ class _Reader:
 
 def read(model: Any) -> Plan | str:
     """The plan, or the reason for none."""
-    family = _FAMILIES.get(model.config.model_type)
-    if family is None or type(model).__name__ != f"{family.prefix}ForCausalLM":
+    family = _FAMILIES.get(model.config.get_text_config().model_type)
+    if family is None:
         return "the library lacks this family's attention"
+    if type(model).__name__ != f"{family.prefix}ForCausalLM":
+        return f"the language model is wrapped in a {type(model).__name__}"
     try:
         return _Reader(model, family).plan(model)
     except (_UnfitError, abi.InvalidArgumentError) as reason:
