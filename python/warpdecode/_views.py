@@ -1,5 +1,6 @@
 """Tensors as the C ABI sees them. The library gets only pointers, so shapes, dtypes and devices are checked here."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,14 @@ def views_of(tensors: Sequence[torch.Tensor | None]) -> tuple[View | None, ...]:
     return tuple([None if tensor is None else view_of(tensor) for tensor in tensors])
 
 
+@functools.lru_cache(1024)
+def _fits(sizes: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
+    """Cached, since every layer of a step asks the same."""
+    return len(sizes) == len(shape) and all(
+        size == wanted or isinstance(wanted, str) for size, wanted in zip(sizes, shape, strict=True)
+    )
+
+
 def require_form(
     given: View | torch.Tensor,
     name: str,
@@ -54,16 +63,12 @@ def require_form(
     dtypes: Collection[torch.dtype],
     device: torch.device,
 ) -> None:
-    """A letter in `shape` stands for any size."""
+    """A letter in `shape` stands for any size. If `shape` is a string, the sizes may be symbolic."""
     if given.device != device:
         raise abi.InvalidArgumentError(f"{name} is on {given.device}; it must be on {device}, like the input")
     if given.dtype not in dtypes:
         raise abi.InvalidArgumentError(f"{name} is {given.dtype}; it must be {' or '.join(map(str, dtypes))}")
-    if given.shape == shape:
-        return
-    if len(given.shape) != len(shape) or any(
-        size != wanted for size, wanted in zip(given.shape, shape, strict=True) if not isinstance(wanted, str)
-    ):
+    if not (len(given.shape) == len(shape) if isinstance(shape, str) else _fits(given.shape, tuple(shape))):
         raise abi.InvalidArgumentError(
             f"{name} has shape {list(given.shape)}; it must be [{', '.join(map(str, shape))}]"
         )

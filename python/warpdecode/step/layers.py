@@ -1,5 +1,6 @@
 """A decoder's layers as calls of the library. Each engine's adapter reads its own modules into these."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from .vectors import is_aligned
 
 Attend = Callable[[int, Sequence[Tensor]], Tensor]
 Transform = Callable[[Tensor], Tensor]
+
+# Most layers have the same options. Being one object, they are also quick to compare in the cache of structs.
+linear_options = functools.lru_cache(LinearOptions)
 
 
 class Launch(NamedTuple):
@@ -52,7 +56,7 @@ def router_launch(arguments: tuple[Any, ...], gain: Tensor, epsilon: float) -> L
     if weights.dtype != torch.bfloat16 or not is_aligned(weights) or shared_gate is not None:
         return None
     planes = padded([weights[None], None, None, None, None if bias is None else bias[None]])
-    return Launch(planes, LinearOptions(epsilon=epsilon, read_early=True), gain, [len(weights)])
+    return Launch(planes, linear_options(epsilon=epsilon, read_early=True), gain, [len(weights)])
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ def _qkv(layer: Layer, x: Tensor, stream: MaybeTensor) -> tuple[list[Tensor], Te
     parts: list[Tensor] = []
     for launch in layer.qkv:
         y, total = linear(x, launch.matrices, launch.options, stream, launch.gain)
-        parts += y.split(launch.rows, 1)
+        parts += y.split_with_sizes(launch.rows, 1)
     return parts, x if stream is None else total
 
 

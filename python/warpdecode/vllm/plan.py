@@ -10,8 +10,8 @@ from vllm import envs
 from .._operands import Matrices
 from ..options import Activation
 from ..step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
-from ..step.layers import Launch, Layer, Mlp, Moe, router_launch
-from ..step.linear import LinearOptions, padded
+from ..step.layers import Launch, Layer, Mlp, Moe, linear_options, router_launch
+from ..step.linear import padded
 from . import dense
 from .block import MoERunner
 from .reviewed import require, require_plain, require_reviewed
@@ -61,7 +61,7 @@ def _norm(module: Any, method: str = "forward_native") -> tuple[Tensor, float]:
 
 def _launch(format: str, parts: list[Matrices], rows: list[int], norm: Any = (None, 0.0), **options: Any) -> Launch:
     planes = [plane for part in parts for plane in padded([part.weights, part.scales, None, None, part.bias])]
-    return Launch(planes, LinearOptions(format, epsilon=norm[1], read_early=True, **options), norm[0], rows)
+    return Launch(planes, linear_options(format, epsilon=norm[1], read_early=True, **options), norm[0], rows)
 
 
 def _gains(module: Any, ranks: int) -> tuple[Tensor | None, Tensor | None, float]:

@@ -84,7 +84,7 @@ def obstacle(model: Any) -> str | None:
             return f"a hook watches {name or 'the model'}"
         if not _runs_its_class(module):
             return f"the forward method of {name or 'the model'} has been replaced"
-        if not all(map(_runs_its_class, vars(module).get("_kernel_funcs", {}).values())):
+        if "_kernel_funcs" in vars(module) and not all(map(_runs_its_class, vars(module)["_kernel_funcs"].values())):
             return f"{name} calls a kernel from the Hub"
         if module.training and getattr(module, "gradient_checkpointing", False):
             return "gradient checkpointing turns the cache off"

@@ -14,8 +14,8 @@ from ... import abi
 from ..._operands import MaybeTensor
 from ...options import Activation
 from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
-from ...step.layers import Launch, Layer, Mlp, Moe, router_launch
-from ...step.linear import LinearOptions, padded
+from ...step.layers import Launch, Layer, Mlp, Moe, linear_options, router_launch
+from ...step.linear import padded
 from ...step.vectors import vectors
 from .. import blocks
 from ..dense import PackedLinear
@@ -74,7 +74,7 @@ class _Reader:
         module = getattr(owner, name)
         wanted = getattr(self.modeling, self.family.prefix + kind, None)
         _require(type(module) is wanted, f"{name} is a {type(module).__name__}")
-        _require(getattr(module, "config", self.config) is self.config, f"{name} has a config of its own")
+        _require(vars(module).get("config", self.config) is self.config, f"{name} has a config of its own")
         return module
 
     def tensor(self, tensor: Any, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -109,7 +109,7 @@ class _Reader:
         found = []
         for (format, group_size), group in itertools.groupby(map(self.matrix, modules), key=lambda matrix: matrix[0]):
             matrices: list[Any] = [planes for _, planes in group]
-            settings = LinearOptions(format, group_size, epsilon=norm[1], read_early=True, **options)
+            settings = linear_options(format, group_size, epsilon=norm[1], read_early=True, **options)
             rows = [planes[0].shape[1] for planes in matrices]
             found.append(Launch([*itertools.chain(*matrices)], settings, norm[0], rows))
         return found
@@ -121,13 +121,12 @@ class _Reader:
         return self.config.sliding_window if slides else None
 
     def attention(self, module: Any, index: int) -> tuple[AttentionOptions, tuple[Any, Any, Any]]:
-        window, config = self.window(index), self.config
+        window = self.window(index)
         _require(module.head_dim in HEAD_SIZES, f"the head size is {module.head_dim}, not 64 or 128")
         _require(module.layer_idx == index, "the layers have been reordered")
-        _require(module.is_causal and getattr(config, "is_causal", True), "attention is not causal")
+        _require(module.is_causal, "attention is not causal")
         _require(not (module.training and module.attention_dropout), "attention has dropout")
         _require(getattr(module, "sliding_window", window) == window, "a layer's window is not the config's")
-        _require(getattr(config, "clip_qkv", None) is None, "q, k and v are clipped")
         q_gain, k_gain, epsilon = None, None, 0.0
         if self.family.norms_heads or getattr(module, "use_qk_norm", False):
             (q_gain, epsilon), (k_gain, k_epsilon) = self.norm(module, "q_norm"), self.norm(module, "k_norm")
@@ -164,6 +163,8 @@ class _Reader:
         _require("dynamic" not in rotary.rope_type and rotary.rope_type != "longrope", "RoPE changes with the length")
         _require(2 * rotary.inv_freq.numel() % ROTARY_MULTIPLE == 0, "RoPE's width is not a multiple of 16")
         _require(len(body.layers) == self.config.num_hidden_layers > 0, "the config has another number of layers")
+        _require(getattr(self.config, "is_causal", True), "attention is not causal")
+        _require(getattr(self.config, "clip_qkv", None) is None, "q, k and v are clipped")
         multiplies = self.family.has_multipliers
         layers, x_scale = [], 1.0
         for index in range(len(body.layers)):

@@ -17,6 +17,8 @@ from .plan import Plan
 # Up to this many tokens in all, a prompt costs the host more in transformers' modules than it costs the device here.
 _SHORT_PROMPT = {"cuda": 512, "cpu": 64}
 
+_replaced = functools.lru_cache(dataclasses.replace)  # most layers have the same options
+
 
 def _logits(plan: Plan, tokens: Tensor, attend: Attend) -> Tensor:
     """`tokens` is [batch, count], and the logits are those of each row's last."""
@@ -56,16 +58,16 @@ class WholeDecoder(Decoder):
         """Every token is a sequence of its own, whose one page is that of its row."""
         batch, count = tokens.shape
         numbers = torch.arange(batch * count, dtype=torch.int32, device=self.device)
-        lengths, pages, starts = numbers % count + 1, numbers // count, self._starts[:, None].repeat(1, count).flatten()
-        angles = self._angles(positions.expand(batch, count))
+        lengths, pages = numbers % count + 1, numbers[:, None] // count
+        starts, angles = self._starts[:, None].repeat(1, count).flatten(), self._angles(positions.expand(batch, count))
 
         def attend(index: int, qkv: Sequence[Tensor]) -> Tensor:
             layer = self._plan.layers[index]
-            keys, values = qkv[0].new_zeros(2, batch, layer.kv_heads, count, layer.head_size)
-            rest = starts, *angles, None, *layer.attention_weights, pages[:, None]
+            keys, values = qkv[0].new_zeros(2, batch, layer.kv_heads, count, layer.head_size).unbind()
+            rest = starts, *angles, None, *layer.attention_weights, pages
             # The first call stores every token, so that the second finds them all there.
             for window in (1, layer.attention.window):
-                options = dataclasses.replace(layer.attention, window=window)
+                options = _replaced(layer.attention, window=window)
                 y = attention(qkv[0], qkv[1], qkv[2], keys, values, lengths, options, *rest)
             self.request.cache.update(keys, values, index)
             return y
@@ -86,7 +88,7 @@ class WholeDecoder(Decoder):
 
         def attend(index: int, qkv: Sequence[Tensor]) -> Tensor:
             layer, (keys, values, ring) = self._plan.layers[index], self._slots[index]
-            options = dataclasses.replace(layer.attention, ring=ring, read_early=True)
+            options = _replaced(layer.attention, ring=ring, read_early=True)
             rest = self._starts, *angles, rows, *layer.attention_weights
             return attention(qkv[0], qkv[1], qkv[2], keys, values, lengths, options, *rest)
 
