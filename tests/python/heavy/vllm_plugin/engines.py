@@ -22,6 +22,9 @@ _FIELDS = {
     "glm-4.5": {"moe_intermediate_size": 256, "use_qk_norm": True, "attention_bias": True},
     "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32},
     "qwen2": {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 128},
+    "hunyuan-3": {"first_k_dense_replace": 1, "expert_hidden_dim": 32, "route_norm": True, "qk_norm": True},
+    "ernie-4.5": {"use_bias": False},  # vLLM leaves some of those biases out
+    "cohere": {"tie_word_embeddings": True},  # vLLM always ties them
 }
 
 
@@ -88,8 +91,8 @@ def distances(model, results):
     return torch.cat(served), torch.cat(stock)
 
 
-def assert_close_to(model, results, margin=1):
+def assert_close_to(model, results):
     """No further than transformers in BF16, but for the few tokens where rounding changes a choice of experts."""
     served, stock = distances(model, results)
-    assert served.median() <= margin * stock.median()
+    assert served.median() <= stock.median()
     assert (served > 3 * stock.median()).float().mean() <= 0.15

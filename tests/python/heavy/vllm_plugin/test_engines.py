@@ -1,5 +1,6 @@
 """Saved checkpoints in whole engines, with prefix caching, chunked prefill, mixed batches and padded graphs."""
 
+import dataclasses
 import logging
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from cpu_rig import captured_sizes_and_experts
 from engines import VOCABULARY, assert_close_to, engine, generate, save
 from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import override_forward_context
 from vllm.logger import _print_info_once
 
 from warpdecode import _forward, abi
@@ -72,13 +75,13 @@ def test_the_comparison_notices_one_wrong_tensor(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "taken"), [("qwen2", "experts"), ("olmoe", "block"), ("ernie-4.5", "block"), ("hunyuan-3", "block")]
+    ("family", "taken"),
+    [("qwen2", "experts"), ("olmoe", "block"), ("ernie-4.5", "block"), ("hunyuan-3", "block"), ("cohere", "block")],
 )
 def test_families_that_keep_their_own_attention(family, taken, tmp_path, said, library_calls):
     model = save(tmp_path, family)
     with engine(tmp_path) as llm:
-        # Most of the rounding is then vLLM's, which is about that of transformers.
-        assert_close_to(model, generate(llm), margin=1.25)
+        assert_close_to(model, generate(llm))
     (line,) = said
     assert line.startswith(
         f"warpdecode runs {'whole MoE blocks' if taken == 'block' else 'the routed experts'} in bf16"
@@ -132,6 +135,13 @@ def test_blocks_alone(options, reason, tmp_path, said, steps):
     assert not steps
 
 
+def test_sequences_that_are_preempted_and_resumed(tmp_path):
+    model = save(tmp_path, "qwen3")
+    with engine(tmp_path, GRAPHS, num_gpu_blocks_override=9, disable_log_stats=False) as llm:
+        assert_close_to(model, generate(llm, lengths=(30, 31, 29, 28)))
+        assert {metric.name: metric for metric in llm.get_metrics()}["vllm:num_preemptions"].value > 0
+
+
 def test_a_hook_that_is_added_later_sees_every_step(tmp_path, steps):
     save(tmp_path, "qwen3")
     seen, prompt = [], {"prompt_token_ids": [5, 6, 7]}
@@ -165,6 +175,24 @@ def test_padding_reads_no_expert_of_its_own_and_stays_out_of_the_cache(tmp_path,
     assert steps[-1] == (8, 3)
     assert (routings[-1][5:] == routings[-1][0]).all()
     assert (routings[-1][1:5] != routings[-1][0]).any()
+
+
+def test_only_full_graphs_hold_whole_steps(tmp_path, monkeypatch):
+    """A piecewise graph is captured on such a batch too, and is then replayed for any other."""
+    save(tmp_path, "qwen3")
+    calls, run = [], step.run
+    monkeypatch.setattr(step, "run", lambda *call: (calls.append(call), run(*call))[1])
+
+    def takes(model, mode):
+        _, context, _, positions, _ = calls[-1]
+        with override_forward_context(dataclasses.replace(context, cudagraph_runtime_mode=mode)), torch.no_grad():
+            before = len(calls)
+            model(torch.zeros_like(positions), positions)
+        return len(calls) > before
+
+    modes = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE
+    with engine(tmp_path, GRAPHS) as llm:
+        assert llm.apply_model(lambda model: [takes(model, mode) for mode in modes]) == [[True, False, False]]
 
 
 def test_a_compiled_model(tmp_path, monkeypatch, library_calls):
