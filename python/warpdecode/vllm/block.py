@@ -112,20 +112,36 @@ class MoERunner(moe_runner.MoERunner):
         if not self.is_reported_by_model:
             report([self])
 
-    def forward(self, hidden_states: Tensor, router_logits: Tensor, *rest: Any, **keywords: Any) -> Any:
-        if self.obstacle is not None:
-            return super().forward(hidden_states, router_logits, *rest, **keywords)
+    def forward(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        input_ids: MaybeTensor = None,
+        shared_experts_input: MaybeTensor = None,
+    ) -> Any:
+        if self.obstacle is not None or shared_experts_input is not None:
+            return super().forward(hidden_states, router_logits, input_ids, shared_experts_input)
         # vLLM's own operator, which keeps `_forward_impl` from the compiler.
-        y = torch.ops.vllm.moe_forward(hidden_states, router_logits, None, None, self._encode_layer_name(), 0)
+        y = torch.ops.vllm.moe_forward(hidden_states, router_logits, None, input_ids, self._encode_layer_name(), 0)
         return self._maybe_reduce_final_output(y, None, False)
 
-    def _forward_impl(self, hidden_states: Tensor, router_logits: Tensor, *rest: Any) -> Any:
-        if self.obstacle is not None:
-            return super()._forward_impl(hidden_states, router_logits, *rest)
+    def _in_parts(self, x: Tensor, logits: Tensor, input_ids: MaybeTensor) -> Any:
+        """The block's result by vLLM's own router and shared expert."""
+        result = super()._forward_impl(x, logits, x, input_ids)
+        shared, routed = result if isinstance(result, tuple) else (0, result)
+        return shared + routed * self.routed_scaling_factor
+
+    def _forward_impl(self, x: Tensor, logits: Tensor, shared_input: MaybeTensor, input_ids: MaybeTensor = None) -> Any:
+        if self.obstacle is not None or shared_input is not None:
+            return super()._forward_impl(x, logits, shared_input, input_ids)
+        try:
+            arguments = self.arguments(self.gate)
+        except UnfitError:  # a module has got a hook, or been replaced, since loading
+            return self._in_parts(x, logits, input_ids)
         if self.gate is None:
-            y, ids, _ = _forward.block(hidden_states, *self.arguments(None), logits=hide_padding(router_logits))  # type: ignore[misc]
+            y, ids, _ = _forward.block(x, *arguments, logits=hide_padding(logits))  # type: ignore[misc]
         else:
-            y, ids, _ = _forward.block(hide_padding(hidden_states), *self.arguments(self.gate))
+            y, ids, _ = _forward.block(hide_padding(x), *arguments)
         if self.router.capture_fn is not None:
             self.router.capture_fn(ids.int())
         if self.router._routing_replay_out is not None:

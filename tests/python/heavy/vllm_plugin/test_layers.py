@@ -163,6 +163,17 @@ def test_shared_experts(config, gated, kind, holds_router, library_calls):
     assert library_calls == [("experts" if kind is DoubledMlp else "block", 5)]
 
 
+def test_a_shared_expert_that_gets_a_hook_or_an_input_of_its_own(config):
+    shared, (x, other), logits = shared_expert(False), random_batch(10)[0].chunk(2), torch.randn(5, E)
+    layer, experts = build(shared_experts=shared, routed_scaling_factor=1.5, routed_scale_mode=RoutedScaleMode.OUTPUT)
+    weights, ids = logits.softmax(-1).topk(K)
+    routed = 1.5 * reference_experts(experts, x, ids, weights / weights.sum(1, True))
+    with set_forward_context(None, config, num_tokens=5):
+        assert_close(layer(x, logits, shared_experts_input=other), routed + shared(other), 1e-2)
+    shared.down_proj.register_forward_pre_hook(lambda _, given: 3 * given[0])
+    assert_close(call(layer, config, x, logits), routed + shared(x), 1e-2)
+
+
 def test_a_models_own_routing_function_is_called(config, library_calls):
     x, ids, weights = random_batch(5)
     ids[3:] = -1
