@@ -45,6 +45,7 @@ def require_engine(config: Any) -> None:
     parallel = config.parallel_config
     require(settings_of(config).scope == "steps", "they are switched off")
     require(not envs.VLLM_BATCH_INVARIANT, "with batch invariance, a token needs the same kernels in a mixed batch")
+    require(not config.model_config.is_mm_prefix_lm, "attention is not causal")
     require(config.speculative_config is None, "speculative decoding is on")
     require(config.kv_transfer_config is None, "a KV connector is on")
     require(not config.aux_output_config.enabled, "the routed experts are returned")
@@ -93,7 +94,7 @@ def _require_cache(attention: Any) -> None:
     require(attention.kv_cache_torch_dtype == torch.bfloat16, f"the cache's dtype is {attention.kv_cache_dtype}")
     size = attention.head_size
     require(size in HEAD_SIZES and attention.head_size_v == size, f"the head size is {size}, not 64 or 128")
-    is_causal = attention.attn_type == "decoder" and not attention.use_mm_prefix
+    is_causal = attention.attn_type == "decoder"
     is_plain = kernels.alibi_slopes is None and not kernels.logits_soft_cap
     require(is_causal and is_plain and attention.kv_sharing_target_layer_name is None, "attention is not plain")
 

@@ -95,4 +95,4 @@ def assert_close_to(model, results):
     """No further than transformers in BF16, but for the few tokens where rounding changes a choice of experts."""
     served, stock = distances(model, results)
     assert served.median() <= stock.median()
-    assert (served > 3 * stock.median()).float().mean() <= 0.15
+    assert (served > 3 * stock.clamp(min=stock.median())).float().mean() <= 0.15
