@@ -44,18 +44,19 @@ WD_AVX2 void dequantize_row(const QuantizeJob& job, int dense_expert, int row) {
   const uint8_t* target = job.dense.at(dense_expert, row);
   RowReader<Codec> reader;
   reader.start(matrix, job.first_expert + dense_expert, row, columns.begin);
-  Widener<Codec> weights;
+  using Weights = Widener<Codec, 1>;
+  typename Weights::Staged staged;
   NanLookout<typename Codec::Element> lookout;
   __m256 nans{};
   for (int column = columns.begin, step = 0; column < columns.end; column += kStep, ++step) {
     const int block = matrix.block_column(column);
     const __m256 scale = kScalesSums<Codec> ? reader.scale(scale_dtype_of<Codec>(matrix), block) : _mm256_set1_ps(1);
-    lookout.look_at(reader.codes(step));
     reader.enter_block(block);
-    weights.load(reader, step);
+    Weights::stage(&reader, step, staged, lookout);
+    const Weights weights(&reader, step, staged);
     __m256 parts[kParts];
     WD_UNROLLED(int part = 0; part < kParts; ++part)
-    parts[part] = weights.part(part) * weights.kGain * scale * global_scale;
+    parts[part] = weights.part(0, part) * weights.kGain * scale * global_scale;
     WD_UNROLLED(int half = 0; half < 2; ++half) {
       nans = _mm256_or_ps(nans, _mm256_cmp_ps(parts[2 * half], parts[2 * half + 1], _CMP_UNORD_Q));
       store_256(octet_address<16>(target, column + half * kStep / 2), in_order<typename Codec::Element>(parts, half));

@@ -23,7 +23,7 @@ WD_AVX2 void widen_inputs(std::span<const uint16_t* const> inputs, int group, Sp
     for (const uint16_t* x = inputs[input] + columns.begin; x < end; x += kStep, target += kParts * members) {
       __builtin_prefetch(x + kSliceSteps * kStep, 0, 2);
       __m256 values[kParts];
-      WD_UNROLLED(int part = 0; part < kParts; ++part) values[part] = Widener<Codec>::input_part(x, part);
+      WD_UNROLLED(int part = 0; part < kParts; ++part) values[part] = Widener<Codec, kRowGroup>::input_part(x, part);
       WD_UNROLLED(int part = 0; part < kParts; ++part) target[part * members] = values[part];
     }
   }
@@ -64,6 +64,7 @@ WD_AVX2 void multiply(const Tile& tile, Dots& dots) {
   const int count = static_cast<int>(tile.inputs.size());
   const bool few = count <= std::ssize(kStreamed);
   const int stretch_steps = few ? kMaxTileInputs / count * kSliceSteps : kSliceSteps;
+  if (few) prefetch_starts<Codec>(tile, streams_for(count));
   __m256 inputs[kMaxTileInputs * kSliceSteps * kParts];
   for (int input = 0; input < count; ++input) dots[input].fill(0);
   bool saw_nan_code = false;

@@ -96,7 +96,7 @@ WD_AVX2 [[gnu::noinline]] void multiply_inputs(const Panel& panel, const __m256*
 // Takes one slice. Returns whether it saw a NaN code.
 template <class Codec>
 WD_AVX2 bool multiply_panels(const Stretch& stretch, Dots& dots) {
-  using Weights = Widener<Codec>;
+  using Weights = Widener<Codec, kRowGroup>;
   const Tile& tile = stretch.tile;
   const Matrix matrix = tile.matrix;  // a copy, which the stores below cannot alias
   const Span steps = stretch.steps;
@@ -125,13 +125,11 @@ WD_AVX2 bool multiply_panels(const Stretch& stretch, Dots& dots) {
         }
       }
       for (; step < runs[run].end; ++step, target += kParts * kRowGroup) {
-        Weights weights[kRowGroup];
-        WD_UNROLLED(int r = 0; r < kRowGroup; ++r) {
-          lookout.look_at(rows[r].codes(step));
-          weights[r].load(rows[r], step);
-        }
+        typename Weights::Staged staged;
+        Weights::stage(rows, step, staged, lookout);
+        const Weights weights(rows, step, staged);
         WD_UNROLLED(int part = 0; part < kParts; ++part) {
-          WD_UNROLLED(int r = 0; r < kRowGroup; ++r) target[part * kRowGroup + r] = weights[r].part(part);
+          WD_UNROLLED(int r = 0; r < kRowGroup; ++r) target[part * kRowGroup + r] = weights.part(r, part);
         }
       }
     }

@@ -5,45 +5,56 @@
 
 namespace wd::cpu::avx2 {
 
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 512;
+
+constexpr int streams_for(int inputs) { return inputs <= 2 ? kRowGroup : kRowGroup / 2; }
+
+// Asks for the start of each stream, which the loop's own prefetches pass over.
+template <class Codec>
+WD_AVX2_INLINE void prefetch_starts(const Tile& tile, int streams) {
+  const int apart = (tile.rows.end - tile.rows.begin) / streams;
+  for (int byte = 0; byte < kPrefetchBytes; byte += kLineBytes) {
+    for (int row = tile.rows.begin; row < tile.rows.end; row += apart) {
+      __builtin_prefetch(tile.matrix.weights.at(tile.expert, row) + byte);
+      if (Codec::kScaled && byte < 2 * kLineBytes) {
+        __builtin_prefetch(tile.matrix.scale_row(tile.expert, row) + byte);
+      }
+    }
+  }
+}
 
 template <class Codec, int Rows, int Inputs>
 struct RowStreams {
-  using Weights = Widener<Codec>;
+  using Weights = Widener<Codec, Rows>;
+  using Staged = typename Weights::Staged;
   using Sums = LaneSums<Rows, Inputs>;
   static constexpr int kStepBytes = RowReader<Codec>::kStepBytes;
   static constexpr int kStepsALine = std::max(1, kLineBytes / kStepBytes);
-  static constexpr int kUnrolled = Weights::kLoadsAhead ? 2 : Inputs == 1 ? 4 : 1;
+  static constexpr int kUnrolled = Weights::kStagesAhead ? 2 : Inputs == 1 ? 4 : 1;
 
   RowReader<Codec> rows[Rows];
   NanLookout<typename Codec::Element> lookout;  // one for all rows, to save registers
 
-  WD_AVX2_INLINE void load(int64_t step, Weights* weights) {
-    WD_UNROLLED(int r = 0; r < Rows; ++r) {
-      lookout.look_at(rows[r].codes(step));
-      weights[r].load(rows[r], step);
-    }
-  }
+  WD_AVX2_INLINE void stage(int64_t step, Staged& staged) { Weights::stage(rows, step, staged, lookout); }
 
-  // Where codes are loaded ahead, the first stage holds the next step to do, both before and after.
+  // Where codes are staged ahead, the first stage holds the next step to do, both before and after.
   template <int Steps>
-  WD_AVX2_INLINE void add_steps(int64_t step, int64_t last, Weights (&stages)[2][Rows], const __m256* inputs,
-                                Sums& sums) {
+  WD_AVX2_INLINE void add_steps(int64_t step, int64_t last, Staged (&stages)[2], const __m256* inputs, Sums& sums) {
     WD_UNROLLED(int s = 0; s < Steps; ++s) {
       WD_UNROLLED(int r = 0; r < Rows; ++r) {
         if (s % kStepsALine == 0) __builtin_prefetch(rows[r].codes(step + s) + kPrefetchBytes);
       }
-      if constexpr (!Weights::kLoadsAhead) load(step + s, stages[s % 2]);
-      if (Weights::kLoadsAhead && Steps > 1 && (s + 1 < Steps || step + s < last)) {
-        load(step + s + 1, stages[1 - s % 2]);
+      if (Weights::kStagesAhead && Steps > 1 && (s + 1 < Steps || step + s < last)) {
+        stage(step + s + 1, stages[1 - s % 2]);
       }
+      const Weights weights(rows, step + s, stages[s % 2]);
       // Parts are the outer loop, so that neighbouring instructions do not wait for each other.
       WD_UNROLLED(int part = 0; part < kParts; ++part) {
         WD_UNROLLED(int r = 0; r < Rows; ++r) {
-          sums.add(r, stages[s % 2][r].part(part), inputs + (s * kParts + part) * Inputs);
+          sums.add(r, weights.part(r, part), inputs + (s * kParts + part) * Inputs);
         }
       }
-      if (Weights::kLoadsAhead && Steps == 1 && step < last) load(step + 1, stages[0]);
+      if (Weights::kStagesAhead && Steps == 1 && step < last) stage(step + 1, stages[0]);
       sums.settle();
     }
   }
@@ -52,8 +63,8 @@ struct RowStreams {
     const Matrix& matrix = stretch.tile.matrix;
     const Span steps = stretch.steps;
     const __m256* inputs = stretch.inputs;
-    Weights stages[2][Rows];
-    if constexpr (Weights::kLoadsAhead) load(steps.begin, stages[0]);
+    Staged stages[2];
+    if constexpr (Weights::kStagesAhead) stage(steps.begin, stages[0]);
     for (int64_t step = steps.begin; step < steps.end;) {
       const int slice_end = std::min<int>(steps.end, step + kSliceSteps);
       Sums slice;
@@ -86,20 +97,23 @@ struct RowStreams {
 // whether it saw a NaN code.
 template <class Codec, int Inputs>
 WD_AVX2 bool stream_rows(const Stretch& stretch, Dots& dots) {
-  constexpr int kRows = Inputs <= 2 ? kRowGroup : kRowGroup / 2;
+  constexpr int kRows = streams_for(Inputs);
   const Tile& tile = stretch.tile;
   const int apart = (tile.rows.end - tile.rows.begin) / kRows;
   RowStreams<Codec, kRows, Inputs> streams;
+  WD_UNROLLED(int r = 0; r < kRows; ++r) {
+    streams.rows[r].start(tile.matrix, tile.expert, tile.rows.begin + r * apart, stretch.first_column);
+  }
   for (int row = 0; row < apart; ++row) {
     __m128 sums[Inputs];
     WD_UNROLLED(int i = 0; i < Inputs; ++i) {
       const auto dot = [&](int r) { return dots[i][row + r % kRows * apart]; };
       sums[i] = _mm_setr_ps(dot(0), dot(1), dot(2), dot(3));
     }
-    WD_UNROLLED(int r = 0; r < kRows; ++r) {
-      streams.rows[r].start(tile.matrix, tile.expert, tile.rows.begin + row + r * apart, stretch.first_column);
-    }
     streams.add_stretch(stretch, sums);
+    WD_UNROLLED(int r = 0; r < kRows; ++r) {
+      streams.rows[r].advance(tile.matrix, tile.expert, tile.rows.begin + row + 1 + r * apart, stretch.first_column);
+    }
     WD_UNROLLED(int r = 0; r < kRows; ++r) {
       WD_UNROLLED(int i = 0; i < Inputs; ++i) dots[i][row + r * apart] = sums[i][r];
     }

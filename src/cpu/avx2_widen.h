@@ -29,6 +29,16 @@ class RowReader {
     zero_point_shift_ = row % 2 * 4;
   }
 
+  // Moves on to `row` from the one before. Where scales go into weights, each row has its own.
+  WD_AVX2_INLINE void advance(const Matrix& matrix, int expert, int row, int first_column) {
+    if constexpr (kScalesWeights<Codec>) {
+      codes_ += matrix.weights.row_stride;
+      scales_ += matrix.scales.row_stride;
+    } else {
+      start(matrix, expert, row, first_column);
+    }
+  }
+
   [[nodiscard]] const uint8_t* codes(int64_t step) const { return codes_ + step * kStepBytes; }
 
   // Where scales go into weights: that of the step's first or second half.
@@ -81,9 +91,18 @@ struct NanLookout<E4m3Element> {
   }
 };
 
-// After load(), part() gives the step's values over kGain. input_part() gives the BF16 inputs that they multiply.
-template <class Codec, class Element = typename Codec::Element>
+// One step of some rows. stage() does what must wait in memory, and the constructor what can stay in registers. Then
+// part() gives a row's values over kGain, and input_part() the BF16 inputs that they multiply.
+template <class Codec, int Rows, class Element = typename Codec::Element>
 struct Widener;
+
+struct WidensInRegisters {
+  struct Staged {};
+  static constexpr bool kStagesAhead = false;
+  static constexpr float kGain = 1;
+
+  static void stage(const void* /*rows*/, int64_t /*step*/, Staged& /*staged*/, auto& /*lookout*/) {}
+};
 
 // The parts hold columns 0,2..14, 1,3..15, 16,18..30 and 17,19..31.
 struct EvenAndOdd {
@@ -92,38 +111,40 @@ struct EvenAndOdd {
   }
 };
 
-template <class Codec>
-struct Widener<Codec, Bf16Element> : EvenAndOdd {
-  static constexpr float kGain = 1;
-  static constexpr bool kLoadsAhead = false;
-  const uint8_t* codes;
+template <class Codec, int Rows>
+struct Widener<Codec, Rows, Bf16Element> : WidensInRegisters, EvenAndOdd {
+  const uint8_t* codes[Rows];
 
-  void load(const RowReader<Codec>& row, int64_t step) { codes = row.codes(step); }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
-    return half_of_pairs(load_256(codes + index / 2 * sizeof(__m256i)), index % 2);
+  WD_AVX2_INLINE Widener(const RowReader<Codec>* rows, int64_t step, const Staged& /*staged*/) {
+    WD_UNROLLED(int r = 0; r < Rows; ++r) codes[r] = rows[r].codes(step);
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const {
+    return half_of_pairs(load_256(codes[r] + index / 2 * sizeof(__m256i)), index % 2);
   }
 };
 
 // Two byte shuffles look up 32 BF16 numbers. The first part holds columns 0,4,8,12,1,5,9,13, and the others those plus
 // 2, 16 and 18.
-template <class Codec>
-struct Widener<Codec, E2m1Element> {
-  static constexpr float kGain = 1;
-  static constexpr bool kLoadsAhead = false;
-  __m256i pairs[2];
+template <class Codec, int Rows>
+struct Widener<Codec, Rows, E2m1Element> : WidensInRegisters {
+  __m256i pairs[Rows][2];
 
-  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
+  WD_AVX2_INLINE Widener(const RowReader<Codec>* rows, int64_t step, const Staged& /*staged*/) {
     const __m256i shifts = _mm256_setr_epi64x(0, 0, 4, 4);
-    const __m256i codes = _mm256_srlv_epi64(load_128_twice(row.codes(step)), shifts) & _mm256_set1_epi8(15);
-    WD_UNROLLED(int half = 0; half < 2; ++half) {
-      const NibbleTable& table =
-          (Codec::kScaleDtype == WD_E8M0 ? kMxfp4Tables : kNvfp4Tables)[row.scale_byte(step, half)];
-      const __m256i low = _mm256_shuffle_epi8(load_128_twice(table.low.data()), codes);
-      const __m256i high = _mm256_shuffle_epi8(load_128_twice(table.high.data()), codes);
-      pairs[half] = half == 0 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      const __m256i codes = _mm256_srlv_epi64(load_128_twice(rows[r].codes(step)), shifts) & _mm256_set1_epi8(15);
+      WD_UNROLLED(int half = 0; half < 2; ++half) {
+        const NibbleTable& table =
+            (Codec::kScaleDtype == WD_E8M0 ? kMxfp4Tables : kNvfp4Tables)[rows[r].scale_byte(step, half)];
+        const __m256i low = _mm256_shuffle_epi8(load_128_twice(table.low.data()), codes);
+        const __m256i high = _mm256_shuffle_epi8(load_128_twice(table.high.data()), codes);
+        pairs[r][half] = half == 0 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+      }
     }
   }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const { return half_of_pairs(pairs[index / 2], index % 2); }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const {
+    return half_of_pairs(pairs[r][index / 2], index % 2);
+  }
 
   WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
     const __m256i both =
@@ -136,23 +157,22 @@ struct Widener<Codec, E2m1Element> {
 
 // A lane holds four codes, and part i takes the i-th. Under the exponent that makes its last place 1, a code stays
 // where it is, and one subtraction takes off both the leading one and the zero point.
-template <class Codec>
-struct Widener<Codec, Uint4Element> {
-  static constexpr float kGain = 1;
-  static constexpr bool kLoadsAhead = false;
-  __m256 codes;
-  const Int4Offsets* offsets;
+template <class Codec, int Rows>
+struct Widener<Codec, Rows, Uint4Element> : WidensInRegisters {
+  __m256 codes[Rows];
+  const Int4Offsets* offsets[Rows];
 
-  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
-    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(row.codes(step)));
-    codes = in_register(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytes) | _mm256_set1_epi32(kFloatInfinityBits)));
-    offsets = &kInt4Offsets[row.zero_point()];
-    if constexpr (Codec::kZeroPoints)
-      asm volatile("" : "+r"(offsets));  // or they are copied to the stack for each block
+  WD_AVX2_INLINE Widener(const RowReader<Codec>* rows, int64_t step, const Staged& /*staged*/) {
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[r].codes(step)));
+      codes[r] = in_register(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytes) | _mm256_set1_epi32(kFloatInfinityBits)));
+      offsets[r] = &kInt4Offsets[rows[r].zero_point()];
+      if constexpr (Codec::kZeroPoints) asm volatile("" : "+r"(offsets[r]));  // or each block copies them to the stack
+    }
   }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const {
     const auto kept = std::bit_cast<float>(std::bit_cast<int>(kInt4Offsets[0][index][0]) | 15 << 4 * index);
-    return _mm256_and_ps(codes, _mm256_set1_ps(kept)) - _mm256_load_ps((*offsets)[index].data());
+    return _mm256_and_ps(codes[r], _mm256_set1_ps(kept)) - _mm256_load_ps((*offsets[r])[index].data());
   }
 
   WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
@@ -164,62 +184,79 @@ struct Widener<Codec, Uint4Element> {
 };
 
 // The FP16 numbers wait in memory, from which AMD's cores convert twice as fast as from halves of a register.
+template <int Vectors>
 struct WidensThroughF16 {
-  static constexpr bool kLoadsAhead = true;  // by a step, or the conversions clog the queue while the stores land
-  __m256i held[2];
+  struct Staged {
+    __m256i vectors[Vectors];
 
-  WD_AVX2_INLINE void hold(__m256i first, __m256i second) {
-    held[0] = first;
-    held[1] = second;
-    asm("" : "+m"(held));
-  }
-  [[nodiscard]] WD_AVX2_INLINE __m256 converted(int vector, int half) const {
-    return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&held[vector])[half]);
-  }
+    WD_AVX2_INLINE void hold(int vector, __m256i values) {
+      vectors[vector] = values;
+      asm("" : "+m"(vectors[vector]));
+    }
+    [[nodiscard]] WD_AVX2_INLINE __m256 converted(int vector, int half) const {
+      return _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&vectors[vector])[half]);
+    }
+  };
+  static constexpr bool kStagesAhead = true;  // by a step, or the conversions clog the queue while the stores land
 };
 
 // Moved into the fields of an FP16 number, a code keeps its subnormals.
-template <class Codec>
-struct Widener<Codec, E4m3Element> : WidensThroughF16, EvenAndOdd {
+template <class Codec, int Rows>
+struct Widener<Codec, Rows, E4m3Element> : WidensThroughF16<2 * Rows>, EvenAndOdd {
+  using Staged = typename Widener::WidensThroughF16::Staged;
   static constexpr float kGain = kScalesWeights<Codec> ? 1 : kE4m3Gain;
-  const float* factor;
+  const Staged& held;
+  __m256 factors[Rows];
 
-  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
-    const __m256i bytes = load_256(row.codes(step));
+  WD_AVX2_INLINE static void stage(const RowReader<Codec>* rows, int64_t step, Staged& staged, auto& lookout) {
     const __m256i fields = _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
-    const __m256i even = _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes);  // the low byte, signed, << 7
-    hold(even & fields, _mm256_srai_epi16(bytes, 1) & fields);
-    if constexpr (kScalesWeights<Codec>) factor = &kMxfp8Factors[row.scale_byte(step, 0)];
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      const __m256i bytes = load_256(rows[r].codes(step));
+      lookout.look_at(rows[r].codes(step));
+      staged.hold(2 * r, _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes) & fields);  // the low byte, signed, << 7
+      staged.hold(2 * r + 1, _mm256_srai_epi16(bytes, 1) & fields);
+    }
   }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const {
-    const __m256 values = converted(index % 2, index / 2);
-    if constexpr (kScalesWeights<Codec>) return values * *factor;
+  WD_AVX2_INLINE Widener(const RowReader<Codec>* rows, int64_t step, const Staged& staged) : held(staged) {
+    if constexpr (kScalesWeights<Codec>) {
+      WD_UNROLLED(int r = 0; r < Rows; ++r) factors[r] = _mm256_set1_ps(kMxfp8Factors[rows[r].scale_byte(step, 0)]);
+    }
+  }
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const {
+    const __m256 values = held.converted(2 * r + index % 2, index / 2);
+    if constexpr (kScalesWeights<Codec>) return values * factors[r];
     return values;
   }
 };
 
-// The codes have FP16's bias. Part i holds pair i of each octet, as the step's words do.
-template <class Codec>
-struct Widener<Codec, Packed12Element> : WidensThroughF16 {
+// The codes have FP16's bias. Part i holds pair i of each octet, as the step's words do. A step has only half a vector
+// of each word, so two rows share the vectors.
+template <class Codec, int Rows>
+struct Widener<Codec, Rows, Packed12Element> : WidensThroughF16<2 * Rows> {
+  using Staged = typename Widener::WidensThroughF16::Staged;
   static constexpr float kGain = 1;
+  const Staged& held;
 
-  WD_AVX2_INLINE void load(const RowReader<Codec>& row, int64_t step) {
-    const uint8_t* words = row.codes(step);
-    const __m256i first = load_256(words);
-    const __m256i third = load_128_twice(words + sizeof first);
-    // The lower half of the second vector is pair 2. The upper half gathers pair 3 from the gaps of all three words.
-    const __m256i swaps = _mm256_setr_epi32(0x03020100, 0x07060504, 0x0b0a0908, 0x0f0e0d0c, 0x01000302, 0x05040706,
-                                            0x09080b0a, 0x0d0c0f0e);
-    const __m256i middle = (_mm256_srli_epi16(load_128_twice(words), 5) & by_halves(0, 0x03c003c0)) |
-                           (_mm256_srli_epi16(first, 1) & by_halves(0, 0x3c003c00));
-    const __m256i rest =
-        _mm256_srlv_epi32(_mm256_shuffle_epi8(third, swaps), by_halves(0, 9)) & by_halves(0x80008000, 0x00380038);
-    const __m256i moved =
-        _mm256_mullo_epi16(third, by_halves(0x00080008, 0x00100010)) & by_halves(0x3ff83ff8, 0x80008000);
-    hold((first & _mm256_set1_epi16(-0x8000)) | (_mm256_slli_epi16(first, 3) & _mm256_set1_epi16(0x3ff8)),
-         middle | rest | moved);
+  WD_AVX2_INLINE static void stage(const RowReader<Codec>* rows, int64_t step, Staged& staged, auto& /*lookout*/) {
+    static_assert(Rows % 2 == 0);
+    const __m256i sign = _mm256_set1_epi16(-0x8000);
+    WD_UNROLLED(int r = 0; r < Rows; r += 2) {
+      __m256i words[Packed12Element::kWords];
+      WD_UNROLLED(int i = 0; i < Packed12Element::kWords; ++i) {
+        words[i] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows[r + 1].codes(step)) + i,
+                                       reinterpret_cast<const __m128i*>(rows[r].codes(step)) + i);
+        staged.hold(2 * r + i, (words[i] & sign) | (_mm256_slli_epi16(words[i], 3) & _mm256_set1_epi16(0x3ff8)));
+      }
+      // Pair 3 comes from the gaps of all three words. Its lowest bits lie in the other half of the last.
+      const __m256i swap = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0d0c0f0e09080b0a, 0x0504070601000302));
+      const __m256i low = _mm256_srli_epi16(_mm256_shuffle_epi8(words[2], swap), 9) & _mm256_set1_epi16(0x0038);
+      const __m256i middle = _mm256_srli_epi16(words[0], 5) & _mm256_set1_epi16(0x03c0);
+      const __m256i high = _mm256_srli_epi16(words[1], 1) & _mm256_set1_epi16(0x3c00);
+      staged.hold(2 * r + 3, (_mm256_slli_epi16(words[2], 4) & sign) | low | middle | high);
+    }
   }
-  [[nodiscard]] WD_AVX2_INLINE __m256 part(int index) const { return converted(index / 2, index % 2); }
+  Widener(const RowReader<Codec>* /*rows*/, int64_t /*step*/, const Staged& staged) : held(staged) {}
+  [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const { return held.converted(r / 2 * 4 + index, r % 2); }
 
   WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
     const __m256i even = _mm256_permute2x128_si256(load_256(x), load_256(x + 16), 0x20);  // octets 0 and 2
@@ -227,11 +264,6 @@ struct Widener<Codec, Packed12Element> : WidensThroughF16 {
     const __m256i pairs = index < 2 ? _mm256_unpacklo_epi32(even, odd) : _mm256_unpackhi_epi32(even, odd);
     return _mm256_castsi256_ps(index % 2 == 0 ? _mm256_unpacklo_epi16(__m256i{}, pairs)
                                               : _mm256_unpackhi_epi16(__m256i{}, pairs));
-  }
-
- private:
-  WD_AVX2_INLINE static __m256i by_halves(uint32_t lower, uint32_t upper) {
-    return _mm256_set_m128i(_mm_set1_epi32(static_cast<int>(upper)), _mm_set1_epi32(static_cast<int>(lower)));
   }
 };
 
