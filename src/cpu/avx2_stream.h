@@ -31,6 +31,7 @@ struct RowStreams {
   static constexpr int kStepBytes = RowReader<Codec>::kStepBytes;
   static constexpr int kStepsALine = std::max(1, kLineBytes / kStepBytes);
   static constexpr int kUnrolled = Weights::kStagesAhead ? 2 : Inputs == 1 ? 4 : 1;
+  static constexpr bool kHasStepBlocks = kScalesSums<Codec> && Codec::kSpan == kStep && Inputs <= 2;
 
   RowReader<Codec> rows[Rows];
   NanLookout<typename Codec::Element> lookout;  // one for all rows, to save registers
@@ -44,10 +45,10 @@ struct RowStreams {
       WD_UNROLLED(int r = 0; r < Rows; ++r) {
         if (s % kStepsALine == 0) __builtin_prefetch(rows[r].codes(step + s) + kPrefetchBytes);
       }
+      const Weights weights(rows, step + s, stages[s % 2]);
       if (Weights::kStagesAhead && Steps > 1 && (s + 1 < Steps || step + s < last)) {
         stage(step + s + 1, stages[1 - s % 2]);
       }
-      const Weights weights(rows, step + s, stages[s % 2]);
       // Parts are the outer loop, so that neighbouring instructions do not wait for each other.
       WD_UNROLLED(int part = 0; part < kParts; ++part) {
         WD_UNROLLED(int r = 0; r < Rows; ++r) {
@@ -59,35 +60,55 @@ struct RowStreams {
     }
   }
 
+  // A step that is a whole scale block. Its sums are soon done with, so one row at a time keeps them in registers.
+  WD_AVX2_INLINE void add_block(int64_t step, int64_t block, wd_dtype dtype, const __m256* inputs, Sums& slice) {
+    WD_UNROLLED(int r = 0; r < Rows; ++r) {
+      __builtin_prefetch(rows[r].codes(step) + kPrefetchBytes);
+      rows[r].enter_block(block);
+      const Widener<Codec, 1> weights(rows + r, step, {});
+      LaneSums<1, Inputs> sums;
+      sums.clear();
+      WD_UNROLLED(int part = 0; part < kParts; ++part) sums.add(0, weights.part(0, part), inputs + part * Inputs);
+      slice.add(r, rows[r].scale(dtype, block), sums.lanes[0]);
+    }
+  }
+
   WD_AVX2_INLINE void add_stretch(const Stretch& stretch, __m128* dots) {
     const Matrix& matrix = stretch.tile.matrix;
     const Span steps = stretch.steps;
     const __m256* inputs = stretch.inputs;
+    const wd_dtype dtype = scale_dtype_of<Codec>(matrix);
+    const int block_steps = (1 << matrix.block_columns_log2) / kStep;
     Staged stages[2];
     if constexpr (Weights::kStagesAhead) stage(steps.begin, stages[0]);
     for (int64_t step = steps.begin; step < steps.end;) {
       const int slice_end = std::min<int>(steps.end, step + kSliceSteps);
       Sums slice;
       slice.clear();
-      do {
-        const Run run = run_from<Codec>(matrix, stretch.first_column, step, slice_end);
-        Sums sums;
-        sums.clear();
-        WD_UNROLLED(int r = 0; r < Rows; ++r) rows[r].enter_block(run.block);
-        for (; step + kUnrolled <= run.end; step += kUnrolled, inputs += kUnrolled * kParts * Inputs) {
-          add_steps<kUnrolled>(step, steps.end - 1, stages, inputs, sums);
+      Run run = run_from<Codec>(matrix, stretch.first_column, step, slice_end);
+      if (kHasStepBlocks && block_steps == 1) {
+        for (int64_t block = run.block; step < slice_end; ++step, inputs += kParts * Inputs) {
+          if constexpr (kHasStepBlocks) add_block(step, block++, dtype, inputs, slice);
         }
-        for (; kUnrolled > 1 && step < run.end; ++step, inputs += kParts * Inputs) {
-          add_steps<1>(step, steps.end - 1, stages, inputs, sums);
-        }
-        if constexpr (kScalesSums<Codec>) {
-          WD_UNROLLED(int r = 0; r < Rows; ++r) {
-            slice.add(r, rows[r].scale(scale_dtype_of<Codec>(matrix), run.block), sums.lanes[r]);
+      } else {
+        do {
+          Sums sums;
+          sums.clear();
+          WD_UNROLLED(int r = 0; r < Rows; ++r) rows[r].enter_block(run.block);
+          for (; step + kUnrolled <= run.end; step += kUnrolled, inputs += kUnrolled * kParts * Inputs) {
+            add_steps<kUnrolled>(step, steps.end - 1, stages, inputs, sums);
           }
-        } else {
-          slice = sums;
-        }
-      } while (kScalesSums<Codec> && step < slice_end);
+          for (; kUnrolled > 1 && step < run.end; ++step, inputs += kParts * Inputs) {
+            add_steps<1>(step, steps.end - 1, stages, inputs, sums);
+          }
+          if constexpr (kScalesSums<Codec>) {
+            WD_UNROLLED(int r = 0; r < Rows; ++r) slice.add(r, rows[r].scale(dtype, run.block), sums.lanes[r]);
+            run = {run.block + 1, std::min(slice_end, run.end + block_steps)};
+          } else {
+            slice = sums;
+          }
+        } while (kScalesSums<Codec> && step < slice_end);
+      }
       WD_UNROLLED(int i = 0; i < Inputs; ++i) dots[i] += slice.sums(i) * Weights::kGain;
     }
   }
@@ -112,7 +133,7 @@ WD_AVX2 bool stream_rows(const Stretch& stretch, Dots& dots) {
     }
     streams.add_stretch(stretch, sums);
     WD_UNROLLED(int r = 0; r < kRows; ++r) {
-      streams.rows[r].advance(tile.matrix, tile.expert, tile.rows.begin + row + 1 + r * apart, stretch.first_column);
+      streams.rows[r].advance(tile.matrix, tile.expert, tile.rows.begin + row + 1 + r * apart);
     }
     WD_UNROLLED(int r = 0; r < kRows; ++r) {
       WD_UNROLLED(int i = 0; i < Inputs; ++i) dots[i][row + r * apart] = sums[i][r];

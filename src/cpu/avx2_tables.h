@@ -59,12 +59,13 @@ inline constexpr auto kMxfp4Tables =
     table_of<256>([](int byte) { return e2m1_times(byte < kHugeScale ? kE8m0Values[byte] : kNan); });
 inline constexpr auto kNvfp4Tables = table_of<256>([](int byte) { return e2m1_times(kE4m3Values[byte]); });
 
-// Vector i holds a zero point, plus the power of two whose i-th nibble counts in ones.
-using Int4Offsets = std::array<std::array<float, 8>, 4>;
-alignas(32) inline constexpr auto kInt4Offsets = table_of<16>([](int zero_point) {
-  Int4Offsets offsets{};
-  for (int i = 0; i < 4; ++i) offsets[i].fill(static_cast<float>((1 << (23 - 4 * i)) + zero_point));
-  return offsets;
+// Vector i holds floats whose i-th nibble counts in ones, and is the table's index. Their other 12 low bits are set.
+using Int4Frames = std::array<std::array<float, 8>, 4>;
+alignas(32) inline constexpr auto kFramedNibbles = table_of<16>([](int nibble) {
+  Int4Frames frames{};
+  for (int i = 0; i < 4; ++i)
+    frames[i].fill(std::bit_cast<float>((150 - 4 * i) << 23 | (0xffff ^ (15 - nibble) << 4 * i)));
+  return frames;
 });
 
 }  // namespace wd::cpu::avx2

@@ -15,6 +15,8 @@ constexpr bool kScalesWeights = Codec::kScaleDtype != WD_DTYPE_DEFAULT && !Codec
 template <class Codec>
 constexpr bool kScalesSums = Codec::kScaled && !kScalesWeights<Codec>;
 
+constexpr int kScalePrefetchBytes = 128;
+
 // One row, by steps from the first of its vector columns.
 template <class Codec>
 class RowReader {
@@ -25,18 +27,19 @@ class RowReader {
     codes_ = octet_address<Codec::Element::kBits>(matrix.weights.at(expert, row), first_column);
     if constexpr (Codec::kScaled) scales_ = matrix.scale_row(expert, row);
     if constexpr (kScalesWeights<Codec>) scales_ += matrix.block_column(first_column);
-    if constexpr (Codec::kZeroPoints) zero_points_ = matrix.zero_points.at(expert, row / 8) + row % 8 / 2;
-    zero_point_shift_ = row % 2 * 4;
+    find_zero_points(matrix, expert, row);
   }
 
-  // Moves on to `row` from the one before. Where scales go into weights, each row has its own.
-  WD_AVX2_INLINE void advance(const Matrix& matrix, int expert, int row, int first_column) {
-    if constexpr (kScalesWeights<Codec>) {
-      codes_ += matrix.weights.row_stride;
+  // Moves on to `row` from the one before.
+  WD_AVX2_INLINE void advance(const Matrix& matrix, int expert, int row) {
+    codes_ += matrix.weights.row_stride;
+    if constexpr (kScalesWeights<Codec> || Codec::Element::kBits == 4) {  // each row has its own scales
       scales_ += matrix.scales.row_stride;
-    } else {
-      start(matrix, expert, row, first_column);
+    } else if constexpr (Codec::kScaled) {
+      scales_ = matrix.scale_row(expert, row);
     }
+    if constexpr (kScalesWeights<Codec>) __builtin_prefetch(scales_ + kScalePrefetchBytes);
+    find_zero_points(matrix, expert, row);
   }
 
   [[nodiscard]] const uint8_t* codes(int64_t step) const { return codes_ + step * kStepBytes; }
@@ -46,13 +49,17 @@ class RowReader {
     return scales_[Codec::kSpan == kStep ? step : 2 * step + half];
   }
 
-  // Must precede the steps of each scale block.
+  // Must precede the steps of each scale block. A multiplication picks the nibble, as a variable shift ties up a
+  // register.
   void enter_block(int64_t block) {
-    if constexpr (Codec::kZeroPoints) zero_point_ = (zero_points_[4 * block] >> zero_point_shift_) & 15;
+    if constexpr (Codec::kZeroPoints) {
+      const uint64_t offset = zero_points_[4 * block] * nibble_factor_ & 15 * sizeof(Int4Frames);
+      zero_point_ = reinterpret_cast<const Int4Frames*>(reinterpret_cast<const uint8_t*>(&kFramedNibbles) + offset);
+    }
   }
 
-  [[nodiscard]] int64_t zero_point() const {
-    return Codec::kZeroPoints ? zero_point_ : static_cast<int64_t>(Uint4Element::kDefaultZeroPoint);
+  [[nodiscard]] const Int4Frames* zero_point() const {
+    return Codec::kZeroPoints ? zero_point_ : &kFramedNibbles[static_cast<int>(Uint4Element::kDefaultZeroPoint)];
   }
 
   // Where scales multiply sums.
@@ -64,11 +71,18 @@ class RowReader {
   }
 
  private:
+  void find_zero_points(const Matrix& matrix, int expert, uint32_t row) {
+    if constexpr (Codec::kZeroPoints) {
+      zero_points_ = matrix.zero_points.at(expert, static_cast<int>(row / 8)) + row % 8 / 2;
+      nibble_factor_ = sizeof(Int4Frames) >> row % 2 * 4;
+    }
+  }
+
   const uint8_t* codes_ = nullptr;
   const uint8_t* scales_ = nullptr;
   const uint8_t* zero_points_ = nullptr;
-  int64_t zero_point_ = 0;
-  int zero_point_shift_ = 0;
+  const Int4Frames* zero_point_ = nullptr;
+  uint64_t nibble_factor_ = 0;
 };
 
 // Widening reads E4M3's NaN as a number, so its codes are watched.
@@ -155,24 +169,29 @@ struct Widener<Codec, Rows, E2m1Element> : WidensInRegisters {
   }
 };
 
-// A lane holds four codes, and part i takes the i-th. Under the exponent that makes its last place 1, a code stays
-// where it is, and one subtraction takes off both the leading one and the zero point.
+// A lane holds four codes, and part i takes the i-th. With every other bit fixed, and the exponent that makes its last
+// place 1, a code differs from the zero point in the same frame by exactly its value.
 template <class Codec, int Rows>
 struct Widener<Codec, Rows, Uint4Element> : WidensInRegisters {
-  __m256 codes[Rows];
-  const Int4Offsets* offsets[Rows];
+  // Shifting the upper two down halves the constants. But zero points of four rows would crowd the registers then.
+  static constexpr int kInPlace = Codec::kZeroPoints && Rows == kRowGroup ? 4 : 2;
+  __m256i codes[Rows];
+  const Int4Frames* zeros[Rows];
 
   WD_AVX2_INLINE Widener(const RowReader<Codec>* rows, int64_t step, const Staged& /*staged*/) {
     WD_UNROLLED(int r = 0; r < Rows; ++r) {
       const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(rows[r].codes(step)));
-      codes[r] = in_register(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytes) | _mm256_set1_epi32(kFloatInfinityBits)));
-      offsets[r] = &kInt4Offsets[rows[r].zero_point()];
-      if constexpr (Codec::kZeroPoints) asm volatile("" : "+r"(offsets[r]));  // or each block copies them to the stack
+      codes[r] = _mm256_castps_si256(in_register(_mm256_castsi256_ps(_mm256_cvtepu16_epi32(bytes))));
+      const Int4Frames* zero = rows[r].zero_point();
+      if constexpr (Codec::kZeroPoints) asm volatile("" : "+r"(zero));  // or each block copies them to the stack
+      zeros[r] = zero;
     }
   }
   [[nodiscard]] WD_AVX2_INLINE __m256 part(int r, int index) const {
-    const auto kept = std::bit_cast<float>(std::bit_cast<int>(kInt4Offsets[0][index][0]) | 15 << 4 * index);
-    return _mm256_and_ps(codes[r], _mm256_set1_ps(kept)) - _mm256_load_ps((*offsets[r])[index].data());
+    const __m256i lanes = index < kInPlace ? codes[r] : _mm256_srli_epi32(codes[r], 8);
+    const __m256 framed =
+        _mm256_or_ps(_mm256_castsi256_ps(lanes), _mm256_set1_ps(kFramedNibbles[0][index % kInPlace][0]));
+    return framed - _mm256_load_ps((*zeros[r])[index % kInPlace].data());
   }
 
   WD_AVX2_INLINE static __m256 input_part(const uint16_t* x, int index) {
