@@ -53,6 +53,7 @@ void store_new_token(const AttentionCall& call, int64_t sequence, int head) {
 float dot(const Head& q, const uint16_t* key, int size) {
   Lanes lanes{};
   for (int first = 0; first < size; first += kOctet) {
+#pragma GCC unroll 1  // left as a loop, this is what becomes the vector
     for (int i = 0; i < kOctet; ++i) lanes[i] += q[first + i] * bf16_to_float(key[first + i]);
   }
   return sum_of(lanes);
