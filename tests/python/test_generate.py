@@ -154,7 +154,7 @@ def with_a_gap(model, inputs):
 
 
 CALLS = {
-    "long prompt": (WHOLE, lambda model, inputs: prompts(model.device, 200)),
+    "long prompt": (WHOLE, lambda model, inputs: prompts(model.device, 350)),
     "one token": (WHOLE, lambda model, inputs: prompts(model.device, 1, [0])),
     "over 64 rows": (WHOLE, lambda model, inputs: prompts(model.device, 2, [0, 1] * 35)),
     "embeddings": (

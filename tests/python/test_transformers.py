@@ -61,7 +61,7 @@ def test_the_hook_is_a_loading_option_and_keeps_the_weights_in_place(device, tmp
 @pytest.mark.parametrize("avx2", [False, True])
 @pytest.mark.parametrize("family", ["qwen2", "gpt-oss"])
 def test_prefill_is_the_hosts_own_only_on_a_cpu_that_suits_it(device, family, avx2, library_calls, monkeypatch):
-    monkeypatch.setattr("warpdecode.hf.experts._TORCH_IS_LIMITED_TO_AVX2", avx2)
+    monkeypatch.setattr("warpdecode.hf.experts.TORCH_IS_LIMITED_TO_AVX2", avx2)
     model, prompt = tiny_model(family, device), tokens(65, device)
     with torch.no_grad():
         expected = model(prompt).logits

@@ -26,7 +26,7 @@ LACKS_ACTIVATION = "the library lacks this activation"
 _SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
 _CPU_DECODE_TOKENS = 64
-_TORCH_IS_LIMITED_TO_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+TORCH_IS_LIMITED_TO_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 @functools.cache
@@ -183,7 +183,7 @@ def host_is_faster(experts: nn.Module, x: Tensor) -> bool:
     """torch's BF16 GEMM wins prefill with instructions that the library lacks. But its bits depend on the batch."""
     return (
         x.is_cpu
-        and not _TORCH_IS_LIMITED_TO_AVX2
+        and not TORCH_IS_LIMITED_TO_AVX2
         and x.numel() > _CPU_DECODE_TOKENS * x.shape[-1]
         and not is_batch_invariant()
         and not is_packed(experts)

@@ -10,12 +10,14 @@ from torch import Tensor
 from ...step.attention import attention
 from ...step.layers import Attend, run_layers
 from ...step.linear import linear
+from ..experts import TORCH_IS_LIMITED_TO_AVX2
 from . import slots
 from .decoder import Decoder, Request
 from .plan import Plan
 
 # Up to this many tokens in all, a prompt costs the host more in transformers' modules than it costs the device here.
-_SHORT_PROMPT = {"cuda": 512, "cpu": 64}
+# With only AVX2, torch's BF16 projections are so slow that it pays to attend a token at a time for far longer.
+_SHORT_PROMPT = {"cuda": 512, "cpu": 1024 if TORCH_IS_LIMITED_TO_AVX2 else 64}
 
 _replaced = functools.lru_cache(dataclasses.replace)  # most layers have the same options
 
