@@ -9,6 +9,7 @@ import transformers
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import trained_speed
 from warpdecode import quality
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +44,16 @@ def test_the_quality_command_ranks_formats_and_agrees_with_transformers_loss(mod
     assert found["stock"].perplexity == pytest.approx(loss.exp().item(), rel=5e-3)
     assert 0 == found["stock"].divergence < found["fp8"].divergence < found["mxfp4"].divergence
     assert "| mxfp4 | " in capsys.readouterr().out
+
+
+def test_the_speed_script_gives_a_row_for_each_format_and_prompt(model_folder, library_calls, capsys):
+    arguments = [str(model_folder), "--formats", "stock", "int4", "--tokens=8", "--repeats=1", "--prompts", "3"]
+    assert list(trained_speed.main([*arguments, "5"])) == [("stock", 3), ("stock", 5), ("int4", 3), ("int4", 5)]
+    assert "| int4 | 5 | " in capsys.readouterr().out
+    assert library_calls
+    with pytest.raises(SystemExit):
+        trained_speed.main([*arguments, "1000000"])
+    assert "--prompts must be from 1 to " in capsys.readouterr().err
 
 
 def without_code(page):
