@@ -63,13 +63,15 @@ struct RowStreams {
   // A step that is a whole scale block. Its sums are soon done with, so one row at a time keeps them in registers.
   WD_AVX2_INLINE void add_block(int64_t step, int64_t block, wd_dtype dtype, const __m256* inputs, Sums& slice) {
     WD_UNROLLED(int r = 0; r < Rows; ++r) {
-      __builtin_prefetch(rows[r].codes(step) + kPrefetchBytes);
-      rows[r].enter_block(block);
-      const Widener<Codec, 1> weights(rows + r, step, {});
-      LaneSums<1, Inputs> sums;
-      sums.clear();
-      WD_UNROLLED(int part = 0; part < kParts; ++part) sums.add(0, weights.part(0, part), inputs + part * Inputs);
-      slice.add(r, rows[r].scale(dtype, block), sums.lanes[0]);
+      if constexpr (kHasStepBlocks) {
+        __builtin_prefetch(rows[r].codes(step) + kPrefetchBytes);
+        rows[r].enter_block(block);
+        const Widener<Codec, 1> weights(rows + r, step, {});
+        LaneSums<1, Inputs> sums;
+        sums.clear();
+        WD_UNROLLED(int part = 0; part < kParts; ++part) sums.add(0, weights.part(0, part), inputs + part * Inputs);
+        slice.add(r, rows[r].scale(dtype, block), sums.lanes[0]);
+      }
     }
   }
 
@@ -88,7 +90,7 @@ struct RowStreams {
       Run run = run_from<Codec>(matrix, stretch.first_column, step, slice_end);
       if (kHasStepBlocks && block_steps == 1) {
         for (int64_t block = run.block; step < slice_end; ++step, inputs += kParts * Inputs) {
-          if constexpr (kHasStepBlocks) add_block(step, block++, dtype, inputs, slice);
+          add_block(step, block++, dtype, inputs, slice);
         }
       } else {
         do {
