@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import torch
@@ -135,6 +136,8 @@ class RoutedExperts(routed_experts.RoutedExperts):
             return method
         self.obstacle, self.format = None, self.storage.format
         self.packs = self.format == "bf16" and settings_of(config).format == PACKED_BF16
+        if self.packs:  # a direct reload writes into the BF16 weights, which packing frees
+            os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         if envs.VLLM_BATCH_INVARIANT:
             set_batch_invariant(True)
         method.__class__ = _with_library(method.__class__)

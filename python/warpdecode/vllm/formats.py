@@ -55,7 +55,7 @@ def storage_of(method: Any) -> Storage:
             storage = Storage("mxfp8")
         case "GptOssMxfp4MoEMethod":
             storage = Storage("mxfp4")
-        case "CompressedTensorsW4A4Mxfp4MoEMethod":
+        case "CompressedTensorsW4A4Mxfp4MoEMethod" | "PackedMxfp4MoEMethod":
             storage = Storage("mxfp4", "weight_packed")
         case "CompressedTensorsW4A4Nvfp4MoEMethod":
             storage = Storage("nvfp4", "weight_packed", global_scales=INVERTED)
