@@ -2,7 +2,12 @@
 
 import json
 
+import pytest
+from engines import engine, generate, save
+
 import serving
+from warpdecode import Experts
+from warpdecode.options import decode_experts
 
 
 def test_the_benchmark_runs_real_servers(monkeypatch, capsys):
@@ -16,3 +21,18 @@ def test_the_benchmark_runs_real_servers(monkeypatch, capsys):
     assert rows[-1]["requests"] >= 8
     assert rows[-1]["cancelled"] > 0
     assert capsys.readouterr().out.count("x |") == 6
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("gpt-oss", "mxfp4")])
+def test_the_benchmarks_weights_have_a_trained_models_scale(family, format, tmp_path):
+    import serving_weights
+
+    def spread(model):
+        tensors, options = model._runners[0].routed_experts.operands()
+        experts = Experts.from_tensors(tensors, decode_experts(options))
+        return experts.dense(experts.down).float().std().item()
+
+    save(tmp_path, family, format)
+    with engine(tmp_path, load_format="trained_scale") as llm:
+        assert llm.apply_model(spread) == [pytest.approx(serving_weights.SPREAD, rel=0.2)]
+        assert all(rows.isfinite().all() for _, rows in generate(llm, lengths=(5,)))
