@@ -85,8 +85,8 @@ std::string listed(std::vector<Attempt> attempts, std::string_view outcome, std:
   for (const Attempt& attempt : attempts) {
     if (seen.size() == kListedAttempts) break;
     if (attempt.stage != outcome || !seen.insert(attempt.note).second) continue;
-    text += fmt::format("- {}: {} -> {}\n", heading, attempt.note.empty() ? "(no note)" : attempt.note,
-                        attempt.summary());
+    text +=
+        fmt::format("- {}: {} -> {}\n", heading, attempt.note.empty() ? "(no note)" : attempt.note, attempt.summary());
   }
   return text;
 }
