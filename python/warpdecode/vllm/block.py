@@ -12,9 +12,10 @@ from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
 from .. import _forward, abi
 from .._operands import MaybeTensor, flatten
+from .._unfit import UnfitError, require
 from ..options import ExpertsOptions, RoutingRule, encode
 from . import dense
-from .reviewed import UnfitError, reason_of, require, require_plain, require_reviewed
+from .reviewed import reason_of, require_plain, require_reviewed
 
 logger = init_logger("vllm.warpdecode")
 

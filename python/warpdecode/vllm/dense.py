@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from .._operands import Matrices, split_gate_up
+from .._unfit import require
 from .formats import FP8_BLOCK
-from .reviewed import require, require_plain, require_reviewed
+from .reviewed import require_plain, require_reviewed
 
 
 def _fp8_scales(layer: Any, rows: int, columns: int) -> torch.Tensor:

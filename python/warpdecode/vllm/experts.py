@@ -17,9 +17,10 @@ from vllm.platforms import current_platform
 
 from .. import _structs, abi, modules, ops
 from .._operands import Operands, device_obstacle, size_obstacle
+from .._unfit import UnfitError, require
 from ..options import PACKED_BF16, Activation, ExpertsOptions, encode, set_batch_invariant
 from .formats import INVERTED, Planes, Storage, projections, storage_of
-from .reviewed import UnfitError, reason_of, require
+from .reviewed import reason_of
 from .settings import settings_of
 
 _MX_BLOCK = 32
@@ -152,16 +153,15 @@ class RoutedExperts(routed_experts.RoutedExperts):
 
     def _pack(self) -> None:
         stored = modules.Experts.from_tensors(_structs.joined(*self._stored(), None), self._options("bf16"))
-        if not stored.gains_by_packing():
-            self.format = "bf16"
-            return
         packed = stored.quantized(PACKED_BF16)
+        self.format = packed.options.format
+        if self.format != PACKED_BF16:  # these weights would not gain
+            return
         for part in _PARTS:
             for name, plane in zip(_PLANES, getattr(getattr(packed, part), "tensors", list)(), strict=False):
                 replace_parameter(self, f"packed_{part}_{name}", plane)
         for dense in (self.w13_weight, self.w2_weight):
             dense.data = dense.data.new_empty(0)
-        self.format = PACKED_BF16
 
     def finish_loading(self) -> None:
         """What is derived here is a parameter, so that a reload refills it where CUDA graphs read it."""

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._operands import MaybeTensor
-from .reviewed import UnfitError, require, require_reviewed
+from .._unfit import UnfitError, require
+from .reviewed import require_reviewed
 
 FP8_BLOCK = 128
 Planes = list[MaybeTensor]

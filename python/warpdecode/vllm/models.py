@@ -10,8 +10,9 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.custom_op import op_registry_oot
 
+from .._unfit import UnfitError, require
 from . import block, experts, plan, step
-from .reviewed import UnfitError, reason_of, require, require_reviewed
+from .reviewed import reason_of, require_reviewed
 
 MODULES = {
     name: f"vllm.model_executor.models.{module}"

@@ -8,13 +8,14 @@ from torch import Tensor
 from vllm import envs
 
 from .._operands import Matrices
+from .._unfit import require
 from ..options import Activation
 from ..step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
 from ..step.layers import Launch, Layer, Mlp, Moe, linear_options, router_launch
 from ..step.linear import padded
 from . import dense
 from .block import MoERunner
-from .reviewed import require, require_plain, require_reviewed
+from .reviewed import require_plain, require_reviewed
 from .settings import settings_of
 
 

@@ -10,16 +10,9 @@ import json
 from importlib import resources
 from typing import Any
 
+from .._unfit import UnfitError, require
+
 DIGESTS: dict[str, list[str]] = json.loads(resources.files(__package__).joinpath("reviewed.json").read_text())
-
-
-class UnfitError(Exception):
-    """Why a part is left to vLLM."""
-
-
-def require(condition: Any, reason: str) -> None:
-    if not condition:
-        raise UnfitError(reason)
 
 
 def reason_of(error: UnfitError | AttributeError) -> str:

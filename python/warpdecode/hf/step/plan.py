@@ -12,6 +12,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from ... import abi
 from ..._operands import MaybeTensor
+from ..._unfit import UnfitError, require
 from ...options import Activation
 from ...step.attention import HEAD_SIZES, ROTARY_MULTIPLE, AttentionOptions
 from ...step.layers import Launch, Layer, Mlp, Moe, linear_options, router_launch
@@ -56,15 +57,6 @@ class Plan(NamedTuple):
     head: Launch
 
 
-class _UnfitError(Exception):
-    pass
-
-
-def _require(condition: Any, reason: str) -> None:
-    if not condition:
-        raise _UnfitError(reason)
-
-
 class _Reader:
     def __init__(self, model: Any, family: _Family) -> None:
         self.config, self.family, self.device = model.config, family, model.device
@@ -73,14 +65,14 @@ class _Reader:
     def part(self, owner: nn.Module, name: str, kind: str) -> Any:
         module = getattr(owner, name)
         wanted = getattr(self.modeling, self.family.prefix + kind, None)
-        _require(type(module) is wanted, f"{name} is a {type(module).__name__}")
-        _require(vars(module).get("config", self.config) is self.config, f"{name} has a config of its own")
+        require(type(module) is wanted, f"{name} is a {type(module).__name__}")
+        require(vars(module).get("config", self.config) is self.config, f"{name} has a config of its own")
         return module
 
     def tensor(self, tensor: Any, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        _require(is_plain_tensor(tensor), "the weights are sharded, or wrapped by another library")
-        _require(tensor.device == self.device, "the model is on more than one device")
-        _require(tensor.dtype == dtype, "the model is not BF16")
+        require(is_plain_tensor(tensor), "the weights are sharded, or wrapped by another library")
+        require(tensor.device == self.device, "the model is on more than one device")
+        require(tensor.dtype == dtype, "the model is not BF16")
         assert isinstance(tensor, Tensor)
         return tensor
 
@@ -93,15 +85,15 @@ class _Reader:
         if type(module) is PackedLinear:
             self.tensor(module._weight_form)
             return (module.stored.format, module.stored.group_size), module.planes()
-        _require(type(module) in (nn.Linear, FP8Linear), f"a projection is a {type(module).__name__}")
+        require(type(module) in (nn.Linear, FP8Linear), f"a projection is a {type(module).__name__}")
         format, scales = "bf16", None
         if type(module) is FP8Linear and module.weight.itemsize == 1:
             format = _FP8_FORMATS.get(tuple(module.block_size or ()), "")
-            _require(format, "a projection is quantised in blocks that the library does not read")
+            require(format, "a projection is quantised in blocks that the library does not read")
             scales = torch.atleast_2d(module.weight_scale_inv)[None]
         weights = self.tensor(module.weight, torch.bfloat16 if scales is None else torch.float8_e4m3fn)
         is_readable = weights.is_contiguous() and weights.data_ptr() % 4 == 0 and weights.shape[1] % 8 == 0
-        _require(is_readable, "a projection's rows are not aligned")
+        require(is_readable, "a projection's rows are not aligned")
         bias = None if module.bias is None else module.bias[None]
         return (format, 0), padded([weights[None], scales, None, None, bias])
 
@@ -122,15 +114,15 @@ class _Reader:
 
     def attention(self, module: Any, index: int) -> tuple[AttentionOptions, tuple[Any, Any, Any]]:
         window = self.window(index)
-        _require(module.head_dim in HEAD_SIZES, f"the head size is {module.head_dim}, not 64 or 128")
-        _require(module.layer_idx == index, "the layers have been reordered")
-        _require(module.is_causal, "attention is not causal")
-        _require(not (module.training and module.attention_dropout), "attention has dropout")
-        _require(getattr(module, "sliding_window", window) == window, "a layer's window is not the config's")
+        require(module.head_dim in HEAD_SIZES, f"the head size is {module.head_dim}, not 64 or 128")
+        require(module.layer_idx == index, "the layers have been reordered")
+        require(module.is_causal, "attention is not causal")
+        require(not (module.training and module.attention_dropout), "attention has dropout")
+        require(getattr(module, "sliding_window", window) == window, "a layer's window is not the config's")
         q_gain, k_gain, epsilon = None, None, 0.0
         if self.family.norms_heads or getattr(module, "use_qk_norm", False):
             (q_gain, epsilon), (k_gain, k_epsilon) = self.norm(module, "q_norm"), self.norm(module, "k_norm")
-            _require(epsilon == k_epsilon, "the norms of q and k have different epsilons")
+            require(epsilon == k_epsilon, "the norms of q and k have different epsilons")
         sinks = self.tensor(module.sinks) if self.family.has_sinks else None
         return AttentionOptions(module.scaling, window, epsilon), (q_gain, k_gain, sinks)
 
@@ -139,12 +131,12 @@ class _Reader:
         if hasattr(module, "experts"):
             arguments = blocks.operands(module)
             if isinstance(arguments, str):
-                raise _UnfitError(arguments)
+                raise UnfitError(arguments)
             return Moe(norm, router_launch(arguments, *norm), arguments)
         module = self.part(layer, self.family.mlp, "MLP")
-        _require(type(module.act_fn) in (nn.SiLU, SiLUActivation), "a dense MLP's activation is not SiLU")
+        require(type(module.act_fn) in (nn.SiLU, SiLUActivation), "a dense MLP's activation is not SiLU")
         gate_up = self.launches((module.gate_proj, module.up_proj), norm, activation=Activation())
-        _require(len(gate_up) == 1, "a dense MLP's gate and up matrices differ in format")
+        require(len(gate_up) == 1, "a dense MLP's gate and up matrices differ in format")
         return Mlp(gate_up[0], self.launches([module.down_proj])[0])
 
     def layer(self, layer: Any, index: int, x_scale: float, scale: float) -> Layer:
@@ -159,12 +151,12 @@ class _Reader:
     def plan(self, model: Any) -> Plan:
         body = self.part(model, "model", "Model")
         embedding, rotary = body.embed_tokens, self.part(body, "rotary_emb", "RotaryEmbedding")
-        _require(type(embedding) is nn.Embedding and embedding.max_norm is None, "the embedding is not a plain table")
-        _require("dynamic" not in rotary.rope_type and rotary.rope_type != "longrope", "RoPE changes with the length")
-        _require(2 * rotary.inv_freq.numel() % ROTARY_MULTIPLE == 0, "RoPE's width is not a multiple of 16")
-        _require(len(body.layers) == self.config.num_hidden_layers > 0, "the config has another number of layers")
-        _require(getattr(self.config, "is_causal", True), "attention is not causal")
-        _require(getattr(self.config, "clip_qkv", None) is None, "q, k and v are clipped")
+        require(type(embedding) is nn.Embedding and embedding.max_norm is None, "the embedding is not a plain table")
+        require("dynamic" not in rotary.rope_type and rotary.rope_type != "longrope", "RoPE changes with the length")
+        require(2 * rotary.inv_freq.numel() % ROTARY_MULTIPLE == 0, "RoPE's width is not a multiple of 16")
+        require(len(body.layers) == self.config.num_hidden_layers > 0, "the config has another number of layers")
+        require(getattr(self.config, "is_causal", True), "attention is not causal")
+        require(getattr(self.config, "clip_qkv", None) is None, "q, k and v are clipped")
         multiplies = self.family.has_multipliers
         layers, x_scale = [], 1.0
         for index in range(len(body.layers)):
@@ -186,5 +178,5 @@ def read(model: Any) -> Plan | str:
         return f"the language model is wrapped in a {type(model).__name__}"
     try:
         return _Reader(model, family).plan(model)
-    except (_UnfitError, abi.InvalidArgumentError) as reason:
+    except (UnfitError, abi.InvalidArgumentError) as reason:
         return str(reason)

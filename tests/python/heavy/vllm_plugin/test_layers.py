@@ -184,6 +184,16 @@ def test_a_models_own_routing_function_is_called(config, library_calls):
     assert library_calls == [("experts", 5)]
 
 
+def test_experts_that_cannot_be_packed_stay_as_they_are(config, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    config.additional_config["warpdecode_format"] = "bf16-packed"
+    layer = new_layer(intermediate_size=24)
+    fused, down = (one.data.copy_(random_matrices(*one.shape[1:], "cpu")) for one in layer.routed_experts.parameters())
+    finish(layer)
+    assert layer.routed_experts.format == "bf16"
+    check_layer(layer, wd.Experts(*fused.chunk(2, 1), down), config)
+
+
 def test_the_chosen_experts_can_be_recorded(config):
     (layer, _), seen, logits = build(), [], torch.randn(5, E)
     layer.router.set_capture_fn(seen.append)
