@@ -4,7 +4,7 @@ VLLM_PYTHON := $(DEPS)/vllm/bin/python
 CHECK_WHEEL := $(BUILD)/wheel-without-cuda
 
 .PHONY: python-library python-forge test-python test-trained test-transformers-newest wheel wheel-without-cuda test-wheel \
-	test-forge-model vllm-deps test-vllm bench-end-to-end bench-serving
+	test-forge-model vllm-deps vllm-with-cuda test-vllm test-vllm-gpu bench-end-to-end bench-serving
 
 test: test-python
 
@@ -50,8 +50,13 @@ test-vllm: wheel-without-cuda vllm-deps ## Test the plugin in the real vLLM (a d
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(VLLM_PYTHON) -m pytest --quiet $(PYTEST_ARGS) \
 	  -o "pythonpath=tests/python bench" $(HEAVY)/vllm_plugin
 
-bench-serving: vllm-deps ## Time vllm serve with and without the plugin, on an 80 GB GPU
+vllm-with-cuda: vllm-deps
 	$(VLLM_PYTHON) -m pip install --quiet --no-deps --force-reinstall .
+
+test-vllm-gpu: vllm-with-cuda ## Compare the plugin's answers with stock vLLM's and transformers', on a GPU
+	$(VLLM_PYTHON) -m pytest --quiet $(PYTEST_ARGS) -o pythonpath=tests/python $(HEAVY)/vllm_plugin
+
+bench-serving: vllm-with-cuda ## Time vllm serve with and without the plugin, on an 80 GB GPU
 	$(VLLM_PYTHON) bench/serving.py $(ARGS)
 
 bench-end-to-end: python-library ## Time generate() on Qwen3-30B-A3B, on an 80 GB GPU

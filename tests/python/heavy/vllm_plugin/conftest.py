@@ -1,23 +1,19 @@
-"""The environment of vLLM on a CPU, which must be set before vLLM is imported, and an engine-less rank."""
+"""vLLM's environment, which must be set before it is imported. With a GPU, test_gpu.py runs in place of the others."""
 
+import logging
 import os
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
-_SITE = tempfile.TemporaryDirectory()
-_INFO = Path(_SITE.name, "cpu_rig-0.dist-info")
-_INFO.mkdir()
-(_INFO / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_rig\nVersion: 0\n")
-(_INFO / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_rig = cpu_rig:register\n")
-sys.path.append(_SITE.name)
+_HERE = Path(__file__).parent
+_ON_GPU = torch.cuda.device_count() > 0
+collect_ignore = [file.name for file in _HERE.glob("test_*.py") if (file.name == "test_gpu.py") != _ON_GPU]
 
 os.environ.update(
-    PYTHONPATH=os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _SITE.name, str(Path(__file__).parent)])),
-    VLLM_TARGET_DEVICE="cpu",
-    VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_ALLOW_INSECURE_SERIALIZATION="1",  # the tests send functions to their own workers
     VLLM_HOST_IP="127.0.0.1",
@@ -25,6 +21,32 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     HF_HUB_OFFLINE="1",
 )
+
+if not _ON_GPU:
+    _SITE = tempfile.TemporaryDirectory()
+    _INFO = Path(_SITE.name, "cpu_rig-0.dist-info")
+    _INFO.mkdir()
+    (_INFO / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_rig\nVersion: 0\n")
+    (_INFO / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_rig = cpu_rig:register\n")
+    sys.path.append(_SITE.name)
+    os.environ.update(
+        PYTHONPATH=os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _SITE.name, str(_HERE)])),
+        VLLM_TARGET_DEVICE="cpu",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+    )
+
+
+@pytest.fixture
+def said():
+    """The plugin's lines in vLLM's log."""
+    from vllm.logger import _print_info_once
+
+    lines, logger = [], logging.getLogger("vllm.warpdecode")
+    _print_info_once.cache_clear()
+    # A filter, since vLLM drops a handler when it sets up its log.
+    logger.addFilter(keep := lambda record: lines.append(record.getMessage()))
+    yield lines
+    logger.removeFilter(keep)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Saved checkpoints in whole engines, with prefix caching, chunked prefill, mixed batches and padded graphs."""
 
 import dataclasses
-import logging
 
 import pytest
 import torch
@@ -10,24 +9,12 @@ from engines import VOCABULARY, assert_close_to, engine, generate, save
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import override_forward_context
-from vllm.logger import _print_info_once
 
 from warpdecode import _forward, abi
 from warpdecode.vllm import step
 
 GRAPHS = (1, 2, 4, 8)
 STEPS = "runs whole decode steps"
-
-
-@pytest.fixture
-def said():
-    """The plugin's lines in vLLM's log."""
-    lines, logger = [], logging.getLogger("vllm.warpdecode")
-    _print_info_once.cache_clear()
-    # A filter, since vLLM drops a handler when it sets up its log.
-    logger.addFilter(keep := lambda record: lines.append(record.getMessage()))
-    yield lines
-    logger.removeFilter(keep)
 
 
 @pytest.fixture

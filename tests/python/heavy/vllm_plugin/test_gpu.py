@@ -1,0 +1,115 @@
+"""Saved checkpoints in whole engines on a GPU, with vLLM's own kernels and real CUDA graphs."""
+
+import copy
+
+import pytest
+import torch
+from engines import assert_close_to, engine, generate, save
+
+from warpdecode.vllm import step
+
+SIZES = {"max_model_len": 512, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
+SIZES |= {"gpu_memory_utilization": 0.02}
+GRAPHS = (1, 2, 4, 8, 16, 40, 64, 72)
+COMPILED = {
+    "decode_cudagraph_capture_request_sizes": list(GRAPHS),
+    "prefill_cudagraph_capture_token_sizes": [8, 64, 128],
+}
+STEPS = "runs whole decode steps"
+CHECKPOINTS = [
+    *((family, None) for family in ("qwen3", "gpt-oss", "mixtral", "granite", "glm-4.5", "minimax-m2")),
+    *(("qwen3", format) for format in ("fp8", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4", "int4")),
+    ("qwen3", "int4-zp"),
+    ("gpt-oss", "mxfp4"),
+]
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    """The sizes of the graphs that hold a whole step."""
+    sizes, run = set(), step.run
+
+    def record(plan, context, embeddings, *rest):
+        if torch.cuda.is_current_stream_capturing():
+            sizes.add(len(embeddings))
+        return run(plan, context, embeddings, *rest)
+
+    monkeypatch.setattr(step, "run", record)
+    return sizes
+
+
+def serve(folder, **options):
+    """One long sequence, a few, and a batch that shrinks through every size from 70 to 1."""
+    with engine(folder, GRAPHS, **(SIZES | options)) as llm:
+        return (
+            generate(llm, lengths=(400,), shortest=100),
+            generate(llm, shortest=40),
+            generate(llm, lengths=[3 + 7 * row % 23 for row in range(70)], stagger=1),
+        )
+
+
+def assert_no_further_than_stock(model, folder, **options):
+    ours, stock = serve(folder, **options), serve(folder, **options, additional_config={"warpdecode": "off"})
+    for results, theirs in zip(ours, stock, strict=True):
+        assert_close_to(model, results, theirs)
+
+
+@pytest.mark.parametrize(("family", "format"), CHECKPOINTS)
+def test_no_further_than_transformers_in_bf16(family, format, tmp_path, said, captured):
+    model = save(tmp_path, family, format)
+    for results in serve(tmp_path):
+        assert_close_to(model, results)
+    assert said == [f"warpdecode runs whole MoE blocks in {format or 'bf16'}; {STEPS}"]
+    assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize(("family", "format"), CHECKPOINTS)
+def test_no_further_than_stock(family, format, tmp_path):
+    assert_no_further_than_stock(save(tmp_path, family, format), tmp_path)
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("glm-4.5", "fp8")])
+def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, captured):
+    """These are vLLM's defaults. In FP8 the projections are quantised too, as in the released checkpoints."""
+    assert_no_further_than_stock(save(tmp_path, family, format, format), tmp_path, compilation_config=COMPILED)
+    assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"additional_config": {"warpdecode_format": "bf16-packed"}},
+        {"additional_config": {"warpdecode": "blocks"}},
+        {"attention_backend": "TRITON_ATTN"},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}},
+    ],
+    ids=["packed", "blocks", "triton-attention", "speculative"],
+)
+def test_settings(options, tmp_path, said):
+    model = save(tmp_path, "qwen3")
+    for results in serve(tmp_path, **options):
+        assert_close_to(model, results)
+    assert said[0].startswith("warpdecode runs whole MoE blocks")
+
+
+def test_the_comparison_notices_one_wrong_tensor(tmp_path):
+    model = save(tmp_path, "qwen3")
+    stock = serve(tmp_path, additional_config={"warpdecode": "off"})
+    wrong = copy.deepcopy(model)
+    wrong.model.layers[-1].mlp.experts.down_proj.data.mul_(1.2)
+    wrong.save_pretrained(tmp_path)
+    for results, theirs in zip(serve(tmp_path), stock, strict=True):
+        with pytest.raises(AssertionError):
+            assert_close_to(model, results, theirs)
+
+
+def test_with_batch_invariance_a_sequence_has_the_same_bits_in_any_batch(tmp_path, monkeypatch, said):
+    """Last, since vLLM cannot leave this mode."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    save(tmp_path, "qwen3")
+    with engine(tmp_path, GRAPHS, **SIZES, enable_prefix_caching=False, attention_backend="FLASH_ATTN") as llm:
+        ((tokens, alone),) = generate(llm, lengths=(20,), shortest=30)
+        same_tokens, among_others = generate(llm, lengths=(20, *range(3, 72)), shortest=30, stagger=1)[0]
+    assert tokens == same_tokens
+    assert torch.equal(alone, among_others)
+    assert said[0].startswith("warpdecode runs whole MoE blocks")
