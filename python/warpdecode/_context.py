@@ -24,7 +24,7 @@ def call(
         function(context, *arguments)
         return
     context.device = abi.Device.CUDA
-    context.stream = torch.cuda.current_stream(on).cuda_stream
+    context.stream = torch.cuda.current_stream(on.index).cuda_stream  # torch is slow to parse a device
     context.overlap_launch = 1
-    with torch.cuda.device(on):
+    with torch.cuda.device(on.index):
         function(context, *arguments)

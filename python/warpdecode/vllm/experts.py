@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
+import vllm
 from torch import Tensor
 from vllm import ModelRegistry, envs
 from vllm.config import get_current_vllm_config
@@ -26,6 +29,7 @@ from .settings import settings_of
 _MX_BLOCK = 32
 _PARTS = ("gate", "up", "down")
 _PLANES = _structs.PLANES + _structs.EXCEPTION_PLANES
+_BACK_END_NAMES = re.compile(rb"w13_|\.routed_experts\b|experts_cls|runner_cls|moe_kernel|_forward_impl|moe_finalize")
 
 # The fields of FusedMoEConfig that are honoured, or that change nothing here. Any other must have its default.
 _KNOWN_FIELDS = frozenset(
@@ -52,6 +56,16 @@ def _activation(moe: Any) -> Activation:
     return kinds[moe.activation]
 
 
+@functools.cache
+def _is_plain_model(module: str) -> bool:
+    """Many of the packages in `vllm.models` reach into their back end's kernels and layouts."""
+    if not module.startswith("vllm.models."):
+        return module.startswith(("vllm.model_executor.models.", f"{__package__}."))
+    package = Path(vllm.__path__[0], *module.split(".")[1:3])
+    sources = [file for file in package.rglob("*.py") if file.relative_to(package).parts[0] not in ("amd", "xpu")]
+    return bool(sources) and not any(_BACK_END_NAMES.search(file.read_bytes()) for file in sources)
+
+
 def _require_engine(config: Any) -> None:
     require(settings_of(config).scope != "off", "it is switched off")
     require(current_platform.is_cuda() or current_platform.is_cpu(), "the device is not an NVIDIA GPU or a CPU")
@@ -64,10 +78,8 @@ def _require_engine(config: Any) -> None:
     is_raw = load_format not in ("ipc_cache", "model_share", "sharded_state", "runai_streamer_sharded")
     require(is_raw, f"the load format {load_format} holds another back end's layout")
     if config.model_config is not None:
-        # The models of `vllm.models` reach into their back end's kernels and layouts.
         module = getattr(ModelRegistry.models.get(config.model_config.architecture), "module_name", "")
-        is_plain = module.startswith(("vllm.model_executor.models.", f"{__package__}."))
-        require(is_plain, "this model's code may depend on vLLM's own back ends")
+        require(_is_plain_model(module), "this model's code may depend on vLLM's own back ends")
 
 
 def _require_layer(moe: Any) -> None:

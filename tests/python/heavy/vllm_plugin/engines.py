@@ -15,6 +15,8 @@ import warpdecode as wd
 VOCABULARY = 96
 _SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 _SIZES |= {"intermediate_size": 256, "max_position_embeddings": 512, "initializer_range": 0.04}
+_HYBRID = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
 _FIELDS = {
     "qwen3": {"moe_intermediate_size": 256, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "gpt-oss": {"sliding_window": 20, "intermediate_size": 224},
@@ -22,6 +24,8 @@ _FIELDS = {
     "glm-4.5": {"moe_intermediate_size": 256, "use_qk_norm": True, "attention_bias": True},
     "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32},
     "qwen2": {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 128},
+    "qwen3.5": _HYBRID,
+    "qwen3-next": _HYBRID,
     "hunyuan-3": {"first_k_dense_replace": 1, "expert_hidden_dim": 32, "route_norm": True, "qk_norm": True},
     "ernie-4.5": {"use_bias": False},  # vLLM leaves some of those biases out
     "cohere": {"tie_word_embeddings": True},  # vLLM always ties them

@@ -75,6 +75,13 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
     assert captured >= set(GRAPHS[:-1])
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "olmoe", "ernie-4.5"])
+def test_families_that_keep_their_own_attention(family, tmp_path, said):
+    model = save(tmp_path, family)
+    assert_no_further_than_stock(model, tmp_path, enable_prefix_caching=False, max_num_batched_tokens=512)
+    assert said[0] == "warpdecode runs whole MoE blocks in bf16"
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from warpdecode import vllm as plugin
+from warpdecode.vllm import experts as routed
 from warpdecode.vllm import models, reviewed
 
 
@@ -52,6 +53,18 @@ def test_a_changed_runner_or_router_keeps_its_own_code(config, owner, method, mo
 def test_weights_that_are_made_in_another_way_are_left_alone(monkeypatch):
     patch(monkeypatch, UnquantizedFusedMoEMethod, "create_weights")
     assert "create_weights is not code that the plugin knows" in new_layer().routed_experts.obstacle
+
+
+@pytest.mark.parametrize(
+    ("module", "is_plain"),
+    [
+        *((f"vllm.models.{name}", True) for name in ("qwen3_5", "deepseek_v32", "mistral.mistral_large4")),
+        *((f"vllm.models.{name}", False) for name in ("kimi_k3", "glm5next", "minimax_m3", "absent")),
+        ("another_plugin.model", False),
+    ],
+)
+def test_models_that_reach_into_their_back_end_keep_it(module, is_plain):
+    assert routed._is_plain_model(module) == is_plain
 
 
 def test_a_graph_that_stock_vllm_compiled_is_not_reused(config):
