@@ -62,7 +62,7 @@ def _is_plain_model(module: str) -> bool:
     if not module.startswith("vllm.models."):
         return module.startswith(("vllm.model_executor.models.", f"{__package__}."))
     package = Path(vllm.__path__[0], *module.split(".")[1:3])
-    sources = [file for file in package.rglob("*.py") if file.relative_to(package).parts[0] not in ("amd", "xpu")]
+    sources = [file for file in package.rglob("*.py") if {"amd", "xpu"}.isdisjoint(file.relative_to(package).parts)]
     return bool(sources) and not any(_BACK_END_NAMES.search(file.read_bytes()) for file in sources)
 
 
