@@ -52,7 +52,6 @@ __global__ void __launch_bounds__(kAttentionThreads, 3) attend(const __grid_cons
   NewToken<HeadSize> token(call, tile);
   const int warp = warp_index();
   WarpKeys<HeadSize> keys(call.cache, tile, shared.buffers[warp], first + warp * kStepKeys, end, visible.end - 1);
-  if (end - first <= work.plan.most_prefetched_keys) keys.prefetch_rest();
   const bool stores = end == visible.end && skipped_heads == 0;
   const int64_t place = stores ? call.cache.offset_of(tile.sequence, end - 1) : -1;
   float* partial = pinned(visible.count() <= split_keys ? nullptr : work.partial(tile.sequence, head, blockIdx.z));

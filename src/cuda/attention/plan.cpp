@@ -27,7 +27,6 @@ AttentionPlan plan_attention(const AttentionCall& call, bool batch_invariant) {
   // Where the batch alone fills the card, a short context is not worth a second launch.
   const bool fills_card = !batch_invariant && call.tokens * attention.kv_heads * plan.group_tiles >= kEnoughBlocks;
   plan.least_split_keys = fills_card ? kShortContext : kRoundKeys;
-  plan.most_prefetched_keys = kShortContext;
   const int most_keys = std::min(call.cache.slots.divisor, attention.window);
   plan.splits =
       std::min(splits_for(attention, batch_invariant ? 1 : call.tokens), ceil_div(most_keys, plan.least_split_keys));

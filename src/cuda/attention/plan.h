@@ -18,9 +18,8 @@ constexpr int kMostSplits = 64;
 struct AttentionPlan {
   int group_tiles;  // for each head of k and v
   int least_split_keys;
-  int most_prefetched_keys;  // a split no longer than this asks L2 for all of its keys at once
-  int splits;                // the most that a sequence gets; with more than one, a second kernel merges them
-  int chunk_tokens;          // that a launch takes, so that their partial results fit the workspace
+  int splits;        // the most that a sequence gets; with more than one, a second kernel merges them
+  int chunk_tokens;  // that a launch takes, so that their partial results fit the workspace
 
   // The keys in each split but the last. Where `splits` is all that the layer allows, or all that the cache could
   // fill, this depends on the layer and the sequence alone.

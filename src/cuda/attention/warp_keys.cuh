@@ -19,18 +19,6 @@ class WarpKeys {
     for (int slot = 0; slot < kDepth; ++slot) copy(slot, first_ + slot * kRoundKeys);
   }
 
-  // Asks L2 for the keys and values that the buffers have no room for yet.
-  __device__ __forceinline__ void prefetch_rest() const {
-    const uint8_t* head = (lane_index() < kStepKeys ? cache_.keys : cache_.values) + tile_.kv_head * cache_.head_stride;
-#pragma unroll 1
-    for (int key = first_ + kDepth * kRoundKeys + lane_index() % kStepKeys; key < end_; key += kRoundKeys) {
-      const int64_t offset = cache_.offset_of(tile_.sequence, key);
-#pragma unroll
-      for (int line = 0; line < kRowBytes && offset >= 0; line += 128) prefetch_line_to_l2(head + offset + line);
-    }
-    __syncwarp();
-  }
-
   // Leaves each head's partial result over the buffers.
   __device__ __forceinline__ void attend(const NewTokenBoard<HeadSize>& board, float scale) {
     const uint16_t* own_q = &board.heads[min(lane_index() % kTileHeads, tile_.q_heads - 1)][lane_index() / 8 * kOctet];
