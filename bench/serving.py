@@ -20,6 +20,7 @@ from end_to_end_model import CONFIGS
 from serving_server import QUANTIZATIONS, SERVERS, Server, serve
 
 SETTLING_TOKENS = 8
+NOISY_BATCH = 8  # up to here a call is short enough for the server's jitter to show
 Row = dict[str, Any]
 
 
@@ -30,7 +31,8 @@ def step_ms(server: Server, batch: int, options: argparse.Namespace) -> float:
         return server.complete([server.prompt(options.prompt) for _ in range(batch)], tokens)
 
     seconds(SETTLING_TOKENS)
-    gaps = [seconds(SETTLING_TOKENS + options.tokens) - seconds(SETTLING_TOKENS) for _ in range(options.repeats)]
+    repeats = options.repeats if batch <= NOISY_BATCH else 1
+    gaps = [seconds(SETTLING_TOKENS + options.tokens) - seconds(SETTLING_TOKENS) for _ in range(repeats)]
     return 1e3 * statistics.median(gaps) / options.tokens
 
 
@@ -95,8 +97,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64, 128, 256])
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--long-prompt", type=int, default=2048)
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--soak", type=float, default=0, metavar="SECONDS", help="then hold a mixed load this long")
     parser.add_argument("--clients", type=int, default=64, help="of that load")
     parser.add_argument("--json", type=argparse.FileType("w"), help="also write the lines here")

@@ -66,13 +66,15 @@ def engine(folder, graphs=(), **options):
         cleanup_dist_env_and_memory()
 
 
-def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0, shortest=6, stagger=2):
+def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0, shortest=6, stagger=2, temperature=0):
     """Prompts that share a prefix, are cut into chunks, and end at different steps. Returns tokens and log-probs."""
     source = random.Random(seed)
     prefix = [source.randrange(3, VOCABULARY) for _ in range(32)]
     prompts = [(prefix[: length // 2] + source.choices(range(3, VOCABULARY), k=length))[:length] for length in lengths]
     rules = [
-        SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False)
+        SamplingParams(
+            temperature=temperature, seed=tokens, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False
+        )
         for tokens in range(shortest, shortest + stagger * len(prompts), stagger)
     ]
     results = []

@@ -1,6 +1,7 @@
 """Saved checkpoints in whole engines on a GPU, with vLLM's own kernels and real CUDA graphs."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from engines import assert_close_to, engine, generate, save
 
 from warpdecode.vllm import step
 
-SIZES = {"max_model_len": 512, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
+SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
 SIZES |= {"gpu_memory_utilization": 0.02}
 GRAPHS = (1, 2, 4, 8, 16, 40, 64, 72)
 COMPILED = {
@@ -16,6 +17,8 @@ COMPILED = {
     "prefill_cudagraph_capture_token_sizes": [8, 64, 128],
 }
 STEPS = "runs whole decode steps"
+# Such as "qwen3-int4", for a build of vLLM without Marlin. These are compared with transformers in BF16.
+STOCK_CANNOT_RUN = os.getenv("WD_STOCK_CANNOT_RUN", "").split()
 CHECKPOINTS = [
     *((family, None) for family in ("qwen3", "gpt-oss", "mixtral", "granite", "glm-4.5", "minimax-m2")),
     *(("qwen3", format) for format in ("fp8", "fp8-channel", "fp8-tensor", "mxfp8", "mxfp4", "nvfp4", "int4")),
@@ -39,33 +42,34 @@ def captured(monkeypatch):
 
 
 def serve(folder, **options):
-    """One long sequence, a few, and a batch that shrinks through every size from 70 to 1."""
+    """One long sequence, a few, and a batch that shrinks through every size from 70 to 1.
+
+    Seeded noise chooses the tokens, so engines get nearly the same ones. A tiny model's greedy text is one short loop.
+    """
     with engine(folder, GRAPHS, **(SIZES | options)) as llm:
         return (
-            generate(llm, lengths=(400,), shortest=100),
-            generate(llm, shortest=40),
-            generate(llm, lengths=[3 + 7 * row % 23 for row in range(70)], stagger=1),
+            generate(llm, lengths=(400,), shortest=200, temperature=2),
+            generate(llm, shortest=60, temperature=2),
+            generate(llm, lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, temperature=2),
         )
 
 
 def assert_no_further_than_stock(model, folder, **options):
-    ours, stock = serve(folder, **options), serve(folder, **options, additional_config={"warpdecode": "off"})
+    ours, stock = serve(folder, **options), serve(folder, **options | {"additional_config": {"warpdecode": "off"}})
     for results, theirs in zip(ours, stock, strict=True):
         assert_close_to(model, results, theirs)
 
 
 @pytest.mark.parametrize(("family", "format"), CHECKPOINTS)
-def test_no_further_than_transformers_in_bf16(family, format, tmp_path, said, captured):
+def test_whole_steps(family, format, tmp_path, said, captured):
     model = save(tmp_path, family, format)
-    for results in serve(tmp_path):
-        assert_close_to(model, results)
-    assert said == [f"warpdecode runs whole MoE blocks in {format or 'bf16'}; {STEPS}"]
+    if f"{family}-{format}" in STOCK_CANNOT_RUN:
+        for results in serve(tmp_path):
+            assert_close_to(model, results)
+    else:
+        assert_no_further_than_stock(model, tmp_path)
+    assert said[0] == f"warpdecode runs whole MoE blocks in {format or 'bf16'}; {STEPS}"
     assert captured >= set(GRAPHS[:-1])
-
-
-@pytest.mark.parametrize(("family", "format"), CHECKPOINTS)
-def test_no_further_than_stock(family, format, tmp_path):
-    assert_no_further_than_stock(save(tmp_path, family, format), tmp_path)
 
 
 @pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("glm-4.5", "fp8")])
@@ -78,7 +82,7 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "olmoe", "ernie-4.5"])
 def test_families_that_keep_their_own_attention(family, tmp_path, said):
     model = save(tmp_path, family)
-    assert_no_further_than_stock(model, tmp_path, enable_prefix_caching=False, max_num_batched_tokens=512)
+    assert_no_further_than_stock(model, tmp_path, enable_prefix_caching=False, max_num_batched_tokens=640)
     assert said[0] == "warpdecode runs whole MoE blocks in bf16"
 
 
@@ -88,14 +92,14 @@ def test_families_that_keep_their_own_attention(family, tmp_path, said):
         {"additional_config": {"warpdecode_format": "bf16-packed"}},
         {"additional_config": {"warpdecode": "blocks"}},
         {"attention_backend": "TRITON_ATTN"},
-        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}},
+        {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 2}},
     ],
     ids=["packed", "blocks", "triton-attention", "speculative"],
 )
 def test_settings(options, tmp_path, said):
-    model = save(tmp_path, "qwen3")
-    for results in serve(tmp_path, **options):
-        assert_close_to(model, results)
+    if "speculative_config" in options:
+        options = {"speculative_config": options["speculative_config"] | {"model": str(tmp_path)}}
+    assert_no_further_than_stock(save(tmp_path, "qwen3"), tmp_path, **options)
     assert said[0].startswith("warpdecode runs whole MoE blocks")
 
 
