@@ -14,7 +14,7 @@ import warpdecode as wd
 
 VOCABULARY = 96
 _SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-_SIZES |= {"intermediate_size": 256, "max_position_embeddings": 512, "initializer_range": 0.04}
+_SIZES |= {"intermediate_size": 256, "max_position_embeddings": 1024, "initializer_range": 0.04}
 _HYBRID = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "linear_num_value_heads": 4}
 _HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
 _FIELDS = {
