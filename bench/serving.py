@@ -94,7 +94,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", choices=CONFIGS, default="qwen3-30b")
     parser.add_argument("--format", choices=QUANTIZATIONS, default="bf16", help="of the checkpoint")
     parser.add_argument("--servers", choices=SERVERS, nargs="+", default=["stock", "steps"])
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64, 128, 256])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64, 72, 128, 256])
     parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--long-prompt", type=int, default=2048)
     parser.add_argument("--tokens", type=int, default=64)
