@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from warpdecode import vllm as plugin
+from warpdecode._reviews import digest_of
 from warpdecode.vllm import experts as routed
 from warpdecode.vllm import models, reviewed
 
@@ -29,7 +30,7 @@ def test_what_the_plugin_stands_in_for_has_been_reviewed():
         for name in reviewed.DIGESTS:
             owner, method = name.split(".")
             if (function := getattr(vars(module).get(owner), method, None)) is not None:
-                found.setdefault(name, set()).add(reviewed.digest_of(function))
+                found.setdefault(name, set()).add(digest_of(function))
     known = {digest for digests in reviewed.DIGESTS.values() for digest in digests}
     assert len(found) > 60
     assert {name: digests for name, digests in found.items() if not digests & known} == {}

@@ -25,7 +25,8 @@ def test_the_benchmark_runs_real_servers(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("gpt-oss", "mxfp4")])
 def test_the_benchmarks_weights_have_a_trained_models_scale(family, format, tmp_path):
-    import serving_weights
+    import serving_weights  # noqa: F401 (it registers the load format)
+    import trained_scale
 
     def spread(model):
         tensors, options = model._runners[0].routed_experts.operands()
@@ -34,5 +35,5 @@ def test_the_benchmarks_weights_have_a_trained_models_scale(family, format, tmp_
 
     save(tmp_path, family, format)
     with engine(tmp_path, load_format="trained_scale") as llm:
-        assert llm.apply_model(spread) == [pytest.approx(serving_weights.SPREAD, rel=0.2)]
+        assert llm.apply_model(spread) == [pytest.approx(trained_scale.SPREAD, rel=0.2)]
         assert all(rows.isfinite().all() for _, rows in generate(llm, lengths=(5,)))
