@@ -65,7 +65,7 @@ def launch(model: str, flags: Sequence[str], **variables: str) -> Iterator[Serve
         paths, port = filter(None, [os.getenv("PYTHONPATH"), folder, str(Path(__file__).parent)]), _free_port()
         command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, "--load-format", "dummy"]
         command += ["--skip-tokenizer-init", "--host", HOST, "--port", str(port), *flags]
-        environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
+        environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths), "SGLANG_HOST_IP": HOST}
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
         server = Server(process, port, json.loads(Path(model, "config.json").read_text())["vocab_size"])
         server.log = log

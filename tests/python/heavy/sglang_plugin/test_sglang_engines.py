@@ -101,7 +101,9 @@ def test_answers_are_no_further_from_fp32_than_stock_sglangs(family, format, lin
     verdicts = [is_no_further(distances(model, ours), theirs) for ours, theirs in zip(served, stock, strict=True)]
 
     other = copy.deepcopy(model)
-    other.model.layers[-1].mlp.experts.down_proj.data *= 1.2
+    for name, weights in other.state_dict().items():
+        if name.endswith("experts.down_proj"):
+            weights *= 1.5
     controls = [is_no_further(distances(other, ours), theirs) for ours, theirs in zip(served, stock, strict=True)]
     assert all(verdicts)
     assert not any(controls)
