@@ -21,7 +21,7 @@ from sglang_server import Server, launch
 
 PROBLEM = Path(__file__).parents[1] / "problems/gpu/paged_prefill"
 LLAMA = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
-LLAMA |= {"max_position_embeddings": 131072, "rope_theta": 5e5, "architectures": ["LlamaForCausalLM"]}
+LLAMA |= {"max_position_embeddings": 131072, "rope_theta": 5e5}
 CHUNK_TOKENS = 8192
 CACHE_TOKENS = 2 * CHUNK_TOKENS
 COMPARED_LOGITS = 4096
@@ -83,7 +83,7 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as model:
         lengths = sorted(set(options.prompts))
         run = verify((options.out or Path(model)).absolute(), lengths)
-        transformers.LlamaConfig(**LLAMA, dtype="bfloat16").save_pretrained(model)
+        transformers.LlamaConfig(**LLAMA, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(model)
         hook = json.dumps({"run": str(run), "lengths": lengths})
         with launch(model, flags) as stock, launch(model, flags, BENCH_PREFILL_WINNER=hook) as winner:
             stock.wait()

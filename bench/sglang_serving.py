@@ -4,23 +4,42 @@ Each result is printed as a line of JSON when it is ready; a table follows. docs
 """
 
 import argparse
+import importlib.metadata
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+
+import torch
 
 from serving import Row, first_token_ms, step_ms, table
 from serving_server import _save_config
 from sglang_server import launch
 
-SERVERS = ("stock", "plugin")
+SERVERS = ("stock", "tuned", "plugin")
+
+
+def borrow_tiles(folder: Path) -> None:
+    """SGLang has tuned its Triton experts for this model in FP8 on an H200 alone. This card gets those tiles too."""
+    shipped = importlib.metadata.distribution("sglang").locate_file("sglang/srt/layers/moe/moe_runner/triton_utils")
+    card = torch.cuda.get_device_name().replace(" ", "_")
+    shutil.copytree(Path(str(shipped), "configs"), folder / "configs")
+    for tiles in list(folder.glob("configs/*/*=NVIDIA_H200[,.]*")):
+        if not (copy := tiles.with_name(tiles.name.replace("NVIDIA_H200", card))).exists():
+            shutil.copy(tiles, copy)
 
 
 def rows_of(name: str, model: str, options: argparse.Namespace) -> Iterator[Row]:
-    with launch(model, options.flags, WARPDECODE_SGLANG=str(int(name != "stock"))) as server:
+    variables = {"WARPDECODE_SGLANG": "1" if name == "plugin" else "0"}
+    if name == "tuned":
+        borrow_tiles(Path(model))
+        variables["SGLANG_MOE_CONFIG_DIR"] = model
+    with launch(model, options.flags, **variables) as server:
         server.wait()
         line = (re.findall(r"warpdecode (?:runs|leaves).*", server.said()) or [""])[0]
-        if (name != "stock") != line.startswith("warpdecode runs"):
+        if (name == "plugin") != line.startswith("warpdecode runs"):
             raise RuntimeError(f"the server is meant to be {name}, and the plugin said {line!r}")
         yield {"section": "server", "server": name, "plugin": line}
         for batch in options.batches:

@@ -36,7 +36,7 @@ def _require_triton(layer: Any) -> None:
     method = layer.quant_method
     kind = type(method).__name__
     require(kind in _METHODS, f"the library does not read {kind}'s weights")
-    runner = getattr(method, "runner", None)
+    runner: Any = getattr(method, "runner", None)
     require(runner and runner.runner_backend.is_triton(), "the MoE runner back end is not Triton")
     require(runner.fused_func, "tokens travel between ranks")
     reviews.require_reviewed(method, "apply", "get_triton_quant_info", *_METHODS[kind])
