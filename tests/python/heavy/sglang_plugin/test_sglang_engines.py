@@ -17,9 +17,11 @@ SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "intermediate_size": 
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "initializer_range": 0.02}
 ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 8192, "max_running_requests": 80}
 ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 80], "cuda_graph_bs_prefill": [48, 256], "chunked_prefill_size": 256}
-ENGINE |= {"attention_backend": "fa3"}
+# Sampled tokens vary, where greedy ones soon repeat, and one seed gives both engines mostly the same ones.
+ENGINE |= {"random_seed": 0, "sampling_backend": "pytorch"}
+ENGINE |= {"fp8_gemm_runner_backend": "triton"}  # DeepGEMM would compile for minutes
 # Sequences, and new tokens for each. They meet one token, the tile design and the grouped one, in padded graphs.
-BATCHES = ((1, 200), (3, 70), (40, 8), (70, 8))
+BATCHES = ((1, 400), (3, 140), (40, 12), (70, 12))
 
 
 def to_fp8(folder):
@@ -50,13 +52,13 @@ def save(folder, family, format):
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
-def generate(folder, **options):
+def generate(folder):
     """For each batch and sequence, its tokens and the log-probs of its new ones."""
     source, batches = random.Random(0), []
-    with sglang.Engine(model_path=str(folder), **ENGINE | options) as engine:
+    with sglang.Engine(model_path=str(folder), **ENGINE) as engine:
         for count, tokens in BATCHES:
             prompts = [source.choices(range(3, VOCABULARY), k=source.randint(2, 40)) for _ in range(count)]
-            rule = {"temperature": 0, "ignore_eos": True, "max_new_tokens": tokens}
+            rule = {"temperature": 1, "ignore_eos": True, "max_new_tokens": tokens}
             wanted = [list(range(VOCABULARY))] * count
             answers = engine.generate(None, rule, prompts, return_logprob=True, token_ids_logprob=wanted)
             steps = [answer["meta_info"]["output_token_ids_logprobs"] for answer in answers]
