@@ -5,12 +5,14 @@ the method, and sglang_hooks.py has the few lines that put the kernel in.
 """
 
 import argparse
+import contextlib
 import json
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -44,13 +46,27 @@ def verify(folder: Path, lengths: list[int]) -> Path:
     return run
 
 
+@contextlib.contextmanager
+def servers(run: Path, lengths: list[int], more_flags: list[str]) -> Iterator[tuple[Server, Server]]:
+    """Stock, and one with the winner."""
+    flags = ["--attention-backend", "fa3", "--max-total-tokens", str(CACHE_TOKENS)]
+    flags += ["--chunked-prefill-size", str(CHUNK_TOKENS), *more_flags]
+    hook = json.dumps({"run": str(run), "lengths": lengths})
+    with tempfile.TemporaryDirectory() as model:
+        transformers.LlamaConfig(**LLAMA, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(model)
+        with launch(model, flags) as stock, launch(model, flags, BENCH_PREFILL_WINNER=hook) as winner:
+            stock.wait()
+            winner.wait()
+            yield stock, winner
+
+
 def logits(server: Server, prompt: list[int]) -> torch.Tensor:
     """Of the first new token, up to a constant."""
     (report,) = server.generate([prompt], 1, return_logprob=True, token_ids_logprob=[list(range(COMPARED_LOGITS))])
     return torch.tensor([value for value, *_ in report["output_token_ids_logprobs"][0]])
 
 
-def compare(stock: Server, winner: Server, length: int, repeats: int) -> Row:
+def check(stock: Server, winner: Server, length: int) -> Row:
     prompt = stock.prompt(length)
     wanted = logits(stock, prompt)
     difference = (logits(winner, prompt) - wanted).std().item()
@@ -59,6 +75,10 @@ def compare(stock: Server, winner: Server, length: int, repeats: int) -> Row:
         raise RuntimeError(f"FlashAttention-3 kept the prompt of {length} tokens")
     if not difference < MATCH * control:
         raise RuntimeError(f"at {length} tokens the logits differ by {difference}, and another context's by {control}")
+    return {"difference": difference, "control": control}
+
+
+def first_tokens(stock: Server, winner: Server, length: int, repeats: int) -> Row:
     times: dict[Server, list[float]] = {stock: [], winner: []}
     for repeat in range(repeats):
         prompt = stock.prompt(length)
@@ -66,7 +86,7 @@ def compare(stock: Server, winner: Server, length: int, repeats: int) -> Row:
             times[server].append(1e3 * server.complete([prompt], 1))
     ratios = [before / after for before, after in zip(times[stock], times[winner], strict=True)]
     row = {"tokens": length, "stock_ms": statistics.median(times[stock]), "winner_ms": statistics.median(times[winner])}
-    return row | {"speed_up_quartiles": statistics.quantiles(ratios), "difference": difference, "control": control}
+    return row | {"speed_up_quartiles": statistics.quantiles(ratios)}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -78,18 +98,13 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if min(*options.prompts, options.repeats) < 2 or max(options.prompts) > CHUNK_TOKENS:
         parser.error(f"prompts must have 2 to {CHUNK_TOKENS} tokens, and --repeats must be at least 2")
-    flags = ["--attention-backend", "fa3", "--max-total-tokens", str(CACHE_TOKENS)]
-    flags += ["--chunked-prefill-size", str(CHUNK_TOKENS), *options.flags]
-    with tempfile.TemporaryDirectory() as model:
-        lengths = sorted(set(options.prompts))
-        run = verify((options.out or Path(model)).absolute(), lengths)
-        transformers.LlamaConfig(**LLAMA, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(model)
-        hook = json.dumps({"run": str(run), "lengths": lengths})
-        with launch(model, flags) as stock, launch(model, flags, BENCH_PREFILL_WINNER=hook) as winner:
-            stock.wait()
-            winner.wait()
+    lengths = sorted(set(options.prompts))
+    with tempfile.TemporaryDirectory() as folder:
+        run = verify((options.out or Path(folder)).absolute(), lengths)
+        with servers(run, lengths, options.flags) as pair:
             for length in lengths:
-                print(json.dumps(compare(stock, winner, length, options.repeats)), flush=True)
+                row = check(*pair, length) | first_tokens(*pair, length, options.repeats)
+                print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,12 +16,13 @@ BLOCK = 128
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "intermediate_size": 256, "max_position_embeddings": 512}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "initializer_range": 0.02}
 ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 8192, "max_running_requests": 80}
-ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 80], "cuda_graph_bs_prefill": [48, 256], "chunked_prefill_size": 256}
+ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 64, 80], "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.95}
 # Sampled tokens vary, where greedy ones soon repeat, and one seed gives both engines mostly the same ones.
 ENGINE |= {"random_seed": 0, "sampling_backend": "pytorch"}
 ENGINE |= {"fp8_gemm_runner_backend": "triton"}  # DeepGEMM would compile for minutes
-# Sequences, and new tokens for each. They meet one token, the tile design and the grouped one, in padded graphs.
-BATCHES = ((1, 400), (3, 140), (40, 12), (70, 12))
+# Sequences, and new tokens for each. They meet one token, the tile design and the grouped one, with and without
+# padding. The last prefill is long enough to go to Triton in FP8.
+BATCHES = ((1, 400), (3, 140), (40, 24), (64, 16), (65, 16))
 
 
 def to_fp8(folder):
@@ -107,5 +108,6 @@ def test_answers_are_no_further_from_fp32_than_stock_sglangs(family, format, lin
         if name.endswith("experts.down_proj"):
             weights *= 1.5
     controls = [is_no_further(distances(other, ours), theirs) for ours, theirs in zip(served, stock, strict=True)]
+    assert max(errors.median() for errors in stock) < 0.03  # a tenth of the log-probs' spread: the yardstick is sound
     assert all(verdicts)
     assert not any(controls)
