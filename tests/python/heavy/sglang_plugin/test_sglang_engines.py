@@ -16,7 +16,7 @@ BLOCK = 128
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "intermediate_size": 256, "max_position_embeddings": 512}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "initializer_range": 0.02}
 ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 8192, "max_running_requests": 80}
-ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 64, 80], "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.95}
+ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 64, 80], "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.99}
 # Sampled tokens vary, where greedy ones soon repeat, and one seed gives both engines mostly the same ones.
 ENGINE |= {"random_seed": 0, "sampling_backend": "pytorch"}
 ENGINE |= {"fp8_gemm_runner_backend": "triton"}  # DeepGEMM would compile for minutes
@@ -106,8 +106,8 @@ def test_answers_are_no_further_from_fp32_than_stock_sglangs(family, format, lin
     other = copy.deepcopy(model)
     for name, weights in other.state_dict().items():
         if name.endswith("experts.down_proj"):
-            weights *= 1.5
+            weights[::2] *= 1.5  # were all scaled, the next norm would undo most of it
     controls = [is_no_further(distances(other, ours), theirs) for ours, theirs in zip(served, stock, strict=True)]
-    assert max(errors.median() for errors in stock) < 0.03  # a tenth of the log-probs' spread: the yardstick is sound
+    assert max(errors.median() for errors in stock) < 0.05  # FP8 activations cost 0.035; a broken engine, 0.3
     assert all(verdicts)
     assert not any(controls)
