@@ -14,7 +14,7 @@ from .. import _forward, abi
 from .._operands import MaybeTensor, flatten
 from .._unfit import UnfitError, require
 from ..options import ExpertsOptions, RoutingRule, encode
-from . import dense
+from . import dense, long_batches
 from .reviewed import reason_of, require_plain, require_reviewed
 
 logger = init_logger("vllm.warpdecode")
@@ -129,12 +129,15 @@ class MoERunner(moe_runner.MoERunner):
     def _in_parts(self, x: Tensor, logits: Tensor, input_ids: MaybeTensor) -> Any:
         """The block's result by vLLM's own router and shared expert."""
         result = super()._forward_impl(x, logits, x, input_ids)
-        shared, routed = result if isinstance(result, tuple) else (0, result)
-        return shared + routed * self.routed_scaling_factor
+        shared, routed = result if isinstance(result, tuple) else (None, result)
+        routed = routed if self.routed_scaling_factor == 1 else routed * self.routed_scaling_factor
+        return routed if shared is None else shared + routed
 
     def _forward_impl(self, x: Tensor, logits: Tensor, shared_input: MaybeTensor, input_ids: MaybeTensor = None) -> Any:
         if self.obstacle is not None or shared_input is not None:
             return super()._forward_impl(x, logits, shared_input, input_ids)
+        if long_batches.takes(self.routed_experts, len(x)):
+            return self._in_parts(x, logits, input_ids)
         try:
             arguments = self.arguments(self.gate)
         except UnfitError:  # a module has got a hook, or been replaced, since loading

@@ -7,7 +7,7 @@ import pytest
 import torch
 from engines import assert_close_to, engine, generate, save
 
-from warpdecode.vllm import step
+from warpdecode.vllm import long_batches, step
 
 SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
 SIZES |= {"gpu_memory_utilization": 0.02}
@@ -77,6 +77,15 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
     """These are vLLM's defaults. In FP8 the projections are quantised too, as in the released checkpoints."""
     assert_no_further_than_stock(save(tmp_path, family, format, format), tmp_path, compilation_config=COMPILED)
     assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])
+def test_long_fp8_batches_take_triton(family, tmp_path, monkeypatch):
+    sizes, run = [], long_batches.run
+    monkeypatch.setattr(long_batches, "_MOST_TOKENS", 100)
+    monkeypatch.setattr(long_batches, "run", lambda layer, x, *rest: sizes.append(len(x)) or run(layer, x, *rest))
+    assert_no_further_than_stock(save(tmp_path, family, "fp8"), tmp_path)
+    assert min(sizes) > 100
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "olmoe", "ernie-4.5"])

@@ -28,8 +28,9 @@ def test_what_the_plugin_stands_in_for_has_been_reviewed():
     found = {}
     for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
         for name in reviewed.DIGESTS:
-            owner, method = name.split(".")
-            if (function := getattr(vars(module).get(owner), method, None)) is not None:
+            owner, _, member = name.rpartition(".")
+            function = getattr(vars(module).get(owner), member, None) if owner else vars(module).get(member)
+            if callable(function):
                 found.setdefault(name, set()).add(digest_of(function))
     known = {digest for digests in reviewed.DIGESTS.values() for digest in digests}
     assert len(found) > 60
