@@ -114,6 +114,7 @@ def all_rows(options: argparse.Namespace) -> Iterator[Row]:
     for format in options.formats:
         gc.collect()  # two copies of the weights do not fit
         model = random_model(options.model, options.device, **options.overrides)
+        model.generation_config.prefill_chunk_size = options.chunk
         if format != STOCK:
             accelerate(model, format)
         for row in format_rows(model, format, options):
@@ -146,6 +147,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--tokens", type=int, default=256, help="new tokens a call, at least 8")
     add("--repeats", type=int, default=3, help="plain calls of the first case, or 0")
     add("--prefill", type=int, default=2048, help="tokens of a prefill that is timed alone, or 0")
+    add("--chunk", type=int, help="generate()'s prefill_chunk_size, for a prompt that does not fit at once")
     add("--rate", type=float, default=3.21, help="TB/s for the floor, as `warpdecode bench` prints it")
     add("--json", type=argparse.FileType("w"), help="also write the lines of JSON here")
     options = parser.parse_args(arguments)
