@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import random
 
 import torch
@@ -66,11 +67,14 @@ def engine(folder, graphs=(), **options):
         cleanup_dist_env_and_memory()
 
 
-def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0, shortest=6, stagger=2, temperature=0):
+def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0, shortest=6, stagger=2, temperature=0, prefixes=1):
     """Prompts that share a prefix, are cut into chunks, and end at different steps. Returns tokens and log-probs."""
     source = random.Random(seed)
-    prefix = [source.randrange(3, VOCABULARY) for _ in range(32)]
-    prompts = [(prefix[: length // 2] + source.choices(range(3, VOCABULARY), k=length))[:length] for length in lengths]
+    starts = [[source.randrange(3, VOCABULARY) for _ in range(32)] for _ in range(prefixes)]
+    prompts = [
+        (start[: length // 2] + source.choices(range(3, VOCABULARY), k=length))[:length]
+        for start, length in zip(itertools.cycle(starts), lengths)
+    ]
     rules = [
         SamplingParams(
             temperature=temperature, seed=tokens, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False

@@ -1,6 +1,7 @@
 """Saved checkpoints in whole engines on a GPU, with vLLM's own kernels and real CUDA graphs."""
 
 import copy
+import functools
 import os
 
 import pytest
@@ -42,15 +43,17 @@ def captured(monkeypatch):
 
 
 def serve(folder, **options):
-    """One long sequence, a few, and a batch that shrinks through every size from 70 to 1.
+    """Long sequences alone, a few together, and a batch that shrinks through every size from 70 to 1.
 
     Seeded noise chooses the tokens, so engines get nearly the same ones. A tiny model's greedy text is one short loop.
+    Each case has many prompts, since one near-tie of the router in a prompt shifts the error of all that follows it.
     """
     with engine(folder, GRAPHS, **(SIZES | options)) as llm:
+        sample = functools.partial(generate, llm, temperature=2)
         return (
-            generate(llm, lengths=(400,), shortest=200, temperature=2),
-            generate(llm, shortest=60, temperature=2),
-            generate(llm, lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, temperature=2),
+            [one for seed in range(12) for one in sample(lengths=(400,), seed=seed, shortest=20 + seed)],
+            [one for seed in range(12, 18) for one in sample(seed=seed, shortest=seed)],
+            sample(lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, prefixes=35),
         )
 
 
