@@ -23,7 +23,8 @@ _FIELDS = {
     "gpt-oss": {"sliding_window": 20, "intermediate_size": 224},
     "granite": {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2},
     "glm-4.5": {"moe_intermediate_size": 256, "use_qk_norm": True, "attention_bias": True},
-    "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32},
+    # transformers 5.17 reads the factor, and not rotary_dim.
+    "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32, "partial_rotary_factor": 0.5},
     "qwen2": {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 128},
     "qwen3.5": _HYBRID,
     "qwen3-next": _HYBRID,
@@ -106,7 +107,8 @@ def assert_close_to(model, results, engine_results=None):
     choice of experts."""
     served, stock = distances(model, results)
     if engine_results is not None:
-        stock = distances(model, engine_results)[0].median()
+        stock, rounded = (errors.median() for errors in distances(model, engine_results))
+        assert stock <= 10 * rounded, "the other engine runs another model; FP8 activations cost about five times"
     print(f"{len(served)} tokens: a median error of {served.median():.4f}, against {stock.median():.4f}")
     assert served.median() <= stock.median()
     assert (served > 3 * stock.clamp(min=stock.median())).float().mean() <= 0.15
