@@ -19,18 +19,20 @@ ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 
 ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 64, 80], "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.99}
 # Sampled tokens vary, where greedy ones soon repeat, and one seed gives both engines mostly the same ones.
 ENGINE |= {"random_seed": 0, "sampling_backend": "pytorch"}
-ENGINE |= {"fp8_gemm_runner_backend": "triton"}  # DeepGEMM would compile for minutes
 # Sequences, and new tokens for each. They meet one token, the tile design and the grouped one, with and without
 # padding. The last prefill is long enough to go to Triton in FP8.
 BATCHES = ((1, 400), (3, 140), (40, 24), (64, 16), (65, 16))
 
 
 def to_fp8(folder):
-    """Returns a folder with the values that the FP8 weights stand for, in FP32."""
+    """Returns a folder with the values that the FP8 weights stand for, in FP32.
+
+    Only the experts: attention's FP8 activations change a tenth of the tokens' choices, however exact the experts are.
+    """
     stored, exact = load_file(folder / "model.safetensors"), {}
     for name, weights in list(stored.items()):
         exact[name] = weights.float()
-        if name.endswith("_proj.weight"):
+        if ".experts." in name:
             blocks = exact[name].view(-1, BLOCK, weights.shape[1] // BLOCK, BLOCK)
             # Scales that differ widely, so that a block which takes another's shows.
             scales = blocks.abs().amax((1, 3), keepdim=True) / 448 * (1 + 3 * torch.rand_like(blocks[:, :1, :, :1]))
@@ -39,6 +41,7 @@ def to_fp8(folder):
             exact[name] = (codes.float() * scales).view_as(weights)
     config = json.loads((folder / "config.json").read_text())
     rule = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+    rule["modules_to_not_convert"] = [name.removesuffix(".weight") for name in exact if ".self_attn." in name]
     for place, tensors, more in ((folder, stored, {"quantization_config": rule}), (folder / "exact", exact, {})):
         place.mkdir(exist_ok=True)
         save_file(tensors, place / "model.safetensors", {"format": "pt"})
@@ -81,8 +84,9 @@ def distances(model, batch):
 
 def is_no_further(served, stock):
     """But for the few tokens where rounding changes a choice of experts."""
-    print(f"{len(served)} tokens: a median error of {served.median():.5f}, against {stock.median():.5f}")
-    return served.median() <= stock.median() and (served > 3 * stock.median()).float().mean() <= 0.1
+    far = (served > 3 * stock.median()).float().mean()
+    print(f"{len(served)} tokens: a median error of {served.median():.5f}, against {stock.median():.5f}; {far:.1%} far")
+    return served.median() <= stock.median() and far <= 0.1
 
 
 @pytest.mark.parametrize(
@@ -108,6 +112,6 @@ def test_answers_are_no_further_from_fp32_than_stock_sglangs(family, format, lin
         if name.endswith("experts.down_proj"):
             weights[::2] *= 1.5  # were all scaled, the next norm would undo most of it
     controls = [is_no_further(distances(other, ours), theirs) for ours, theirs in zip(served, stock, strict=True)]
-    assert max(errors.median() for errors in stock) < 0.05  # FP8 activations cost 0.035; a broken engine, 0.3
+    assert max(errors.median() for errors in stock) < 0.05  # FP8 activations cost 0.02; a broken engine, 0.3
     assert all(verdicts)
     assert not any(controls)
