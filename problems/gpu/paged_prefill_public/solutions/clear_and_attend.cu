@@ -1,12 +1,15 @@
 // Prefill where most queries see no key, so that nearly all the output is zeros. One kernel has two kinds of block.
 // Every query that sees a key has a last key of its own, so the first blocks are numbered by key: they attend, a warp
-// to a head, and read their pages without waiting for the offsets. The others write zeros over the remaining rows. It
-// is correct at any size, but queries do not share their keys' loads: for real prompts, see paged_prefill.
+// to a head, and read their pages without waiting for the offsets. The others write zeros over the remaining rows.
+// Queries do not share their keys' loads, so calls with more than a few keys go to paged_prefill's kernel.
 #include <cuda_runtime.h>
 #include <warpforge.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+
+#include "packed_heads.cuh"
 
 namespace {
 
@@ -16,6 +19,7 @@ constexpr int kKeyHeads = 8;
 constexpr int kRowPieces = 512;  // a token's output, in 16 bytes
 constexpr int kRows = 2;         // tokens that a block clears
 constexpr int kStep = 8;         // keys in flight
+constexpr int kFewKeys = 128;    // in a call, since one sequence may have them all
 
 struct Problem {
   const uint2 *q, *k, *v;
@@ -181,6 +185,7 @@ extern "C" void run(const wf_call* call) {
                      .total_kv = static_cast<int>(in[5].elements)};
   const auto stream = static_cast<cudaStream_t>(call->stream);
   if (p.total_q == 0) return;
+  if (p.total_kv > std::min<int64_t>(kFewKeys, int64_t{2} * kStep * p.batch)) return packed_heads::run(call);
   // A small call is all latency, which is least with its warps spread over the multiprocessors.
   if (p.total_q <= 1024) return launch<32>(p, stream);
   launch<256>(p, stream);

@@ -1,0 +1,1 @@
+../../paged_prefill/solutions/packed_heads.cuh
