@@ -191,6 +191,7 @@ void read_local(Section& section, ExecutorConfig& executor) {
     if (executor.device == "cpu") gpus.reject("the device is the CPU");
   }
   JudgeOptions& judge = executor.judge;
+  judge.counters = section["counters"].boolean_or(true);
   judge.compiled_baseline = section["compiled_baseline"].boolean_or(judge.compiled_baseline);
   section.number("timing_seconds", judge.timing_seconds, 0, kMaxSeconds);
   section.number("wait_seconds", judge.wait_seconds, 0, kMaxSeconds);

@@ -52,7 +52,7 @@ int judge(const Settings& settings) {
   require(options.device == Device::kCuda || !solution.needs_gpu(), "{} is written in {}, which needs an NVIDIA GPU",
           settings.solution, solution.language());
   const Verdict verdict = Judge(options).judge(problem, solution);
-  if (!settings.judging.json) print(to_table(verdict));
+  if (!settings.judging.json) print(describe(verdict, settings.judging));
   if (verdict.status() == Status::kInvalidReference) return kBadCall;
   return verdict.passed() ? 0 : 1;
 }

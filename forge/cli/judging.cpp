@@ -31,6 +31,7 @@ void add_judging_arguments(Arguments& arguments, JudgingSettings& settings) {
   arguments.add("--timeout", settings.timeout, "Seconds for loading a candidate, and for each workload");
   arguments.add("--wait", settings.wait, "Seconds to wait for an idle device, on each workload");
   arguments.add("--memory", settings.memory_gib, "GiB of host memory that a candidate may use");
+  arguments.add("--counters", settings.counters, "On a GPU, also read the hardware's counters");
   arguments.add("--fail-fast", settings.fail_fast, "Stop at a candidate's first failing workload");
 }
 
@@ -60,6 +61,7 @@ JudgeOptions options_from(const JudgingSettings& settings) {
   options.max_calls = settings.calls;
   options.timeout_seconds = settings.timeout;
   options.max_memory_bytes = static_cast<std::uint64_t>(settings.memory_gib * 0x1p30);
+  options.counters = settings.counters;
   options.stop_at_failure = settings.fail_fast;
   options.stop = interruption();
   options.on_trace = [json = settings.json](const Trace& trace) {
@@ -70,6 +72,10 @@ JudgeOptions options_from(const JudgingSettings& settings) {
   };
   check_sandbox();
   return options;
+}
+
+std::string describe(const Verdict& verdict, const JudgingSettings& settings) {
+  return to_table(verdict) + (settings.counters ? diagnosis_of(verdict) : "");
 }
 
 void add_batch_arguments(Arguments& arguments, JudgingSettings& settings) {
@@ -88,7 +94,7 @@ void work_on_batch(const fs::path& batch, const JudgingSettings& settings) {
   BatchOptions how = settings.batch;
   require(how.lanes >= 1 && how.lanes <= 64, "--lanes must be from 1 to 64, not {}", how.lanes);
   how.on_verdict = [&](const std::string& id, const Verdict& verdict) {
-    if (!settings.json) print(fmt::format("{}\n{}\n", id, to_table(verdict)));
+    if (!settings.json) print(fmt::format("{}\n{}\n", id, describe(verdict, settings)));
   };
   if (settings.pause) how.on_ready = await_line;
   (settings.prepare ? prepare_batch : judge_batch)(batch, options_from(settings), how);

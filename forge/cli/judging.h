@@ -12,6 +12,7 @@ struct JudgingSettings {
   double timeout = JudgeOptions{}.timeout_seconds;
   double memory_gib = static_cast<double>(JudgeOptions{}.max_memory_bytes >> 30);
   double wait = JudgeOptions{}.wait_seconds;
+  bool counters = false;
   bool fail_fast = false;
   bool json = false;
   BatchOptions batch;
@@ -22,6 +23,8 @@ struct JudgingSettings {
 void add_judging_arguments(Arguments& arguments, JudgingSettings& settings);
 void add_batch_arguments(Arguments& arguments, JudgingSettings& settings);
 JudgeOptions options_from(const JudgingSettings& settings);
+// Its table, and what it used of the device if that was asked for.
+std::string describe(const Verdict& verdict, const JudgingSettings& settings);
 
 // `arch` is as --arch gives it: sm_90a, cpu, or empty for this host's device.
 Target target_named(const std::string& arch);

@@ -77,18 +77,19 @@ Candidate::Candidate(Role role, const Solution& solution, const Build& build, co
   const bool cuda = options.device == Device::kCuda;
   const std::string device = cuda ? "cuda" : "cpu";
   const std::string runner = runtime_dir() / "warpforge-runner";
+  const bool replays = role == Role::kReplayer || role == Role::kProfiler;
+  request_.counts = role == Role::kProfiler;
   request_.times_itself = role != Role::kCandidate;
   request_.returns = !solution.destination_passing && solution.binding != Binding::kC;
-  if (role != Role::kReplayer && solution.binding == Binding::kPython) {
+  if (!replays && solution.binding == Binding::kPython) {
     write_sources(solution, scratch_.path());
-  } else if (role != Role::kReplayer) {
+  } else if (!replays) {
     fs::copy_file(build.library, scratch_.path() / kLibraryName);
   }
   auto [channel, far_end] = Channel::open();
   channel_ = std::move(channel);
-  ProcessSpec spec =
-      sandboxed(role == Role::kReplayer ? Words{runner, "replay"} : runner_command(solution, definition, device),
-                {scratch_.path(), readable_by(solution, cuda), cuda, {}, {runner, "supervise", device}});
+  ProcessSpec spec = sandboxed(replays ? Words{runner, "replay"} : runner_command(solution, definition, device),
+                               {scratch_.path(), readable_by(solution, cuda), cuda, {}, {runner, "supervise", device}});
   add_runner_variables(spec.environment, options);
   spec.max_memory_bytes = options.max_memory_bytes;
   spec.kept_output_bytes = 4000;
@@ -143,6 +144,11 @@ Call Candidate::call() {
     call.device_timed = reply.device_timed != 0;
   }
   return call;
+}
+
+std::string Candidate::count() {
+  prepared_ = false;
+  return exchange(Request::Kind::kGo).text;
 }
 
 void Candidate::confirm() { exchange(Request::Kind::kConfirm); }

@@ -19,6 +19,7 @@ enum class Role : std::uint8_t {
   kCandidate,  // timed from outside, by its supervisor
   kBaseline,   // the problem's own, which times itself as the reference does
   kReplayer,   // holds no solution, and times a candidate's recorded launches
+  kProfiler,   // a replayer that reads the hardware's counters, apart so that it can change no time
 };
 
 // Every fault of the candidate's throws a Refusal; a runner that cannot start throws wd::Error.
@@ -41,7 +42,8 @@ class Candidate {
   void confirm();
 
   std::string recording();                  // of the last call
-  void load(const std::string& recording);  // kReplayer
+  void load(const std::string& recording);  // kReplayer and kProfiler
+  std::string count();                      // kProfiler, in place of call()
 
  private:
   struct Answer {

@@ -74,7 +74,8 @@ class Contestant {
   Entrant enter() {
     start(process_, role_);
     if (role_ == Role::kCandidate && options_.device == Device::kCuda) start(replayer_, Role::kReplayer);
-    return {contender_.solution, *process_, replayer_.get()};
+    if (replayer_ && options_.counters) start(profiler_, Role::kProfiler);
+    return {contender_.solution, *process_, replayer_.get(), profiler_.get()};
   }
 
   // Adds a workload's trace, which is already refused if there is no point in trying.
@@ -116,6 +117,7 @@ class Contestant {
   JudgeOptions options_;
   std::unique_ptr<Candidate> process_;
   std::unique_ptr<Candidate> replayer_;
+  std::unique_ptr<Candidate> profiler_;
   Verdict verdict_;
   std::optional<Refusal> hopeless_;
 };

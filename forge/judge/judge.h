@@ -32,6 +32,7 @@ struct JudgeOptions {
   std::string gpu;  // CUDA_VISIBLE_DEVICES for this judge's processes; empty: as inherited
   fs::path cache_dir = default_cache_dir();
   bool compiled_baseline = true;  // also time torch.compile of the reference, unless the problem names a baseline
+  bool counters = false;          // on a GPU, also read the hardware's counters of a candidate that passes
   bool stop_at_failure = false;   // leave out the workloads after the first that fails
   int min_calls = 10;             // timed calls for each workload: at least this many,
   int max_calls = 50;             // and up to this many

@@ -89,6 +89,7 @@ Trace read_trace(const Field& root) {
   trace.timestamp = evaluation["timestamp"].text();
   trace.axes = ours["axes"].text();
   trace.resources = ours["resources"].text_or("");
+  trace.counters = ours["counters"].text_or("");
   trace.sandbox = ours["sandbox"].text();
   trace.clock_mhz = static_cast<int>(ours["clock_mhz"].count());
   trace.seconds = ours["seconds"].number();
@@ -112,6 +113,7 @@ std::string to_json(const Trace& trace) {
   evaluation["environment"] = {{"hardware", trace.hardware}, {"libs", trace.libs}};
   evaluation["timestamp"] = trace.timestamp;
   if (!trace.resources.empty()) ours["resources"] = trace.resources;
+  if (!trace.counters.empty()) ours["counters"] = trace.counters;
   ours["sandbox"] = trace.sandbox;
   ours["clock_mhz"] = trace.clock_mhz;
   ours["seconds"] = trace.seconds;

@@ -25,6 +25,7 @@ constexpr double kCpuSpellSeconds =
 constexpr double kPreemptedSeconds = 200e-6;
 constexpr std::size_t kSampleElements = 1U << 13;
 constexpr std::size_t kThoroughElements = 1U << 19;
+constexpr std::size_t kCauseBytes = 300;
 constexpr double kMilliseconds = 1e3;
 
 struct Times {
@@ -40,6 +41,7 @@ struct Record {
   std::size_t index = 0;  // of its times
   bool refused = false;
   std::string why_no_replay = {};
+  std::string recording = {};  // kept for the profiler
 };
 
 // All that load would spoil.
@@ -92,6 +94,9 @@ class Trial {
     }
     measure(least_calls_, options_.max_calls);
     clock_mhz_ = reference_.clock_mhz();
+    for (Record& candidate : candidates_) {
+      if (candidate.entrant.profiler != nullptr && takes_part(candidate)) count(candidate);
+    }
   }
 
   void conclude() {
@@ -168,10 +173,27 @@ class Trial {
     try {
       candidate.entrant.replayer->await_start();
       candidate.entrant.replayer->renew_time_limit();
-      candidate.entrant.replayer->load(candidate.entrant.process.recording());
+      std::string recording = candidate.entrant.process.recording();
+      candidate.entrant.replayer->load(recording);
+      if (candidate.entrant.profiler != nullptr) candidate.recording = std::move(recording);
     } catch (const Refusal& refusal) {
       if (!candidate.entrant.process.usable()) throw;
       candidate.why_no_replay = refusal.what();
+    }
+  }
+
+  // A profiler that fails costs no candidate its verdict.
+  void count(const Record& candidate) {
+    Candidate& profiler = *candidate.entrant.profiler;
+    try {
+      profiler.await_start();
+      profiler.use_arena(arena_.get(), arena_bytes(survey_.tensors));
+      profiler.load(candidate.recording);
+      profiler.prepare(survey_, placement_, scalars_, false);
+      reference_.fill(survey_, placement_);
+      candidate.trace->counters = printable(profiler.count());
+    } catch (const Refusal& refusal) {
+      candidate.trace->counters = printable(fmt::format("no counters: {}", shorten(refusal.what(), kCauseBytes)));
     }
   }
 

@@ -10,6 +10,7 @@ struct Entrant {
   const Solution& solution;
   Candidate& process;
   Candidate* replayer = nullptr;  // for a candidate on a GPU
+  Candidate* profiler = nullptr;  // likewise, if counters are wanted
 };
 
 struct Entry {

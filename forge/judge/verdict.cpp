@@ -130,6 +130,7 @@ std::string diagnosis_of(const Verdict& verdict) {
                         rate(figures.bytes / 1e6, "GB/s", figures.memory_ms),
                         figures.flops > 0 ? rate(figures.flops / 1e9, "TFLOP/s", figures.matrix_ms) : "",
                         figures.matrix_ms > figures.memory_ms ? "matrix" : "memory");
+    if (!trace.counters.empty()) text += fmt::format("  {}\n", trace.counters);
   }
   return printable(verdict.traces.empty() ? text : text + verdict.traces.front().resources);
 }

@@ -74,6 +74,7 @@ struct Trace {
   std::optional<Correctness> correctness;
   std::optional<Performance> performance;  // exactly when passed
   std::string resources;                   // as in its Build
+  std::string counters;                    // the hardware's, in words, or why there are none
   std::string hardware;                    // times compare only where this is equal
   std::map<std::string, std::string> libs;
   std::string sandbox;  // as sandbox_kind() gives it

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -55,14 +56,18 @@ class Replay {
   virtual void rewind(char* arena) = 0;
   virtual void launch(std::span<const void*> results) = 0;
   [[nodiscard]] virtual std::size_t steps() const = 0;
+  // In words: the most registers and local memory that a thread of its kernels has, in whatever language.
+  [[nodiscard]] virtual std::string usage() const = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend();
-// These three need the CUDA back end. Make the recorder before any candidate's code is loaded.
+// These four need the CUDA back end. Make the recorder before any candidate's code is loaded.
 std::unique_ptr<Recorder> make_recorder();
 std::unique_ptr<Replay> make_replay(std::string_view recording);
 double longest_preemption(double seconds);
+// The hardware's counters over `launch`, in words. They take several passes, and `reset` comes before each.
+std::string read_counters(const std::function<void()>& reset, const std::function<void()>& launch);
 
 // Removes host memory from every core's caches.
 void evict(const void* data, std::size_t bytes);

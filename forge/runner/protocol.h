@@ -7,7 +7,7 @@
 //   kGo                                           the arena now holds fresh inputs; the supervisor times the call
 //   kConfirm                                      the supervisor says whether anything has happened since
 // On a GPU, kRecording fetches the last call's launches, and kLoad hands them to a runner that holds no candidate.
-// Each is answered by a Reply, followed by text: the fault, the kernels' names, one a line, or the recording.
+// Each is answered by a Reply, followed by text: the fault, the kernels' names, one a line, counters or the recording.
 #pragma once
 
 #include <unistd.h>
@@ -42,6 +42,7 @@ struct Request {
   bool times_itself = false;  // the runner is trusted, and so is its timer
   bool returns = false;       // the call returns its outputs, which are then copied to the arena
   bool records = false;
+  bool counts = false;  // a replay reads the hardware's counters, and is not timed
 };
 
 // candidate.py has the same numbers.

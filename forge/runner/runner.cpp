@@ -104,13 +104,30 @@ class Server {
 
   void call() {
     await_go();
-    if (state().cuda || request_.times_itself) {
+    if (request_.counts) {
+      count();
+    } else if (state().cuda || request_.times_itself) {
       call_and_report();
     } else {
       run_(results_.data());
       if (state().outcome != Outcome::kOk) answer(state().outcome, state().text);
     }
     signal_return();
+  }
+
+  void count() {
+    const auto reset = [&] {
+      replay_->rewind(arena_.data());
+      backend_.start(kLeadSeconds);
+      backend_.settle();
+    };
+    std::string counters;
+    try {
+      counters = read_counters(reset, [&] { replay_->launch(results_); });
+    } catch (const std::runtime_error& cause) {
+      counters = std::string("no counters, since ") + cause.what();
+    }
+    answer(Outcome::kOk, replay_->usage() + "; " + counters);
   }
 
   void call_and_report() {

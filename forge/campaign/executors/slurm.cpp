@@ -29,7 +29,7 @@ class SlurmExecutor : public Executor {
       require(find_program(program).has_value(), "the Slurm executor needs {}, which is not on the PATH", program);
     }
     if (config_.judge_command.empty()) {
-      config_.judge_command = {fs::canonical("/proc/self/exe"), "batch-judge", "--fail-fast"};
+      config_.judge_command = {fs::canonical("/proc/self/exe"), "batch-judge", "--fail-fast", "--counters"};
     }
   }
 

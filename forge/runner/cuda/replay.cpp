@@ -68,6 +68,11 @@ class DriverReplay final : public Replay {
 
   [[nodiscard]] std::size_t steps() const override { return actions_.size(); }
 
+  [[nodiscard]] std::string usage() const override {
+    return "up to " + std::to_string(registers_) + " registers and " + std::to_string(local_bytes_) +
+           " bytes of local memory a thread";
+  }
+
  private:
   struct Place {
     CUdeviceptr live;
@@ -184,9 +189,14 @@ class DriverReplay final : public Replay {
   std::function<void()> launch_for(Step& step, CUstream stream) {
     CUfunction function = nullptr;
     WD_DRIVER(cuModuleGetFunction, &function, modules_.at(step.module), step.kernel.c_str());
-    int allowed_bytes = 0;
-    WD_DRIVER(cuFuncGetAttribute, &allowed_bytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, function);
-    if (std::cmp_greater(step.shared_bytes, allowed_bytes)) {
+    const auto attribute = [&](CUfunction_attribute name) {
+      int value = 0;
+      WD_DRIVER(cuFuncGetAttribute, &value, name, function);
+      return value;
+    };
+    registers_ = std::max(registers_, attribute(CU_FUNC_ATTRIBUTE_NUM_REGS));
+    local_bytes_ = std::max(local_bytes_, attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES));
+    if (std::cmp_greater(step.shared_bytes, attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES))) {
       WD_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes);
     }
     // Older cards refuse these.
@@ -214,6 +224,8 @@ class DriverReplay final : public Replay {
   std::map<std::uint64_t, CUstream> streams_ = {{0, nullptr}};
   std::map<std::uint64_t, CUevent> events_;
   std::vector<std::function<void()>> actions_;
+  int registers_ = 0;
+  int local_bytes_ = 0;
 };
 
 }  // namespace

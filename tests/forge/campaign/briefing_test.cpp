@@ -77,9 +77,10 @@ TEST(Diagnosis, GivesRatesAgainstTheBoundAndSurvivesTheLedger) {
   figures.flops = 4e11;
   figures.matrix_ms = 1;
   verdict.traces[0].resources = "gemm(): 255 registers a thread\n";
+  verdict.traces[0].counters = "L2 hits 12.5%";
   EXPECT_THAT(diagnosis_of(parse_verdict(to_jsonl(verdict), "")),
               AllOf(HasSubstr("500 GB/s, 25% of the peak; 200 TFLOP/s, 50% of the peak; the bound is matrix time"),
-                    HasSubstr("gemm(): 255 registers a thread")));
+                    HasSubstr("time\n  L2 hits 12.5%\n"), HasSubstr("gemm(): 255 registers a thread")));
 }
 
 TEST_F(BriefingTest, AWorkerHearsOfSpillsBeforeAnyGpuHasRunItsKernel) {
