@@ -12,7 +12,7 @@ forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 
 suite-deps:
 	@scripts/make-environment.sh suite
-	@$(DEPS)/suite/bin/python -m pip install --quiet --disable-pip-version-check --no-deps flashinfer-python==0.7.8
+	@$(DEPS)/suite/bin/python -m pip install --quiet --disable-pip-version-check --no-deps flashinfer-python==0.7.8 vllm==0.35.0
 
 forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## Judge the shipped GPU kernels again, and rebuild docs/forge-suite/ (needs an H100)
 	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
