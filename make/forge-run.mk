@@ -20,7 +20,7 @@ forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## J
 	rm -rf $(BUILD)/suite
 	mkdir -p docs/forge-suite
 	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 10; \
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 6 --calls 10; \
 	  status=$$?; cp $(BUILD)/suite/*.csv docs/forge-suite/ && exit $$status
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin

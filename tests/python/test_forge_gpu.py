@@ -82,10 +82,11 @@ def test_a_winner_answers_eagerly_and_compiled(case, mode):
 
     torch.compiler.reset()
     function = torch.compile(step, fullgraph=True, mode=mode) if mode else step
+    calls = winner.kernel_calls
     for _ in range(4):  # reduce-overhead warms up, captures and then replays
         inputs = [torch.randn_like(tensor) for tensor in inputs]
         torch.testing.assert_close(function(*inputs), reference(*(2 * tensor for tensor in inputs)) + 1)
-    assert winner.kernel_calls > 0
+    assert winner.kernel_calls > calls
 
 
 @torch.no_grad()
@@ -104,9 +105,10 @@ def test_a_graph_replays_the_kernel_on_new_values(case):
 @torch.no_grad()
 def test_the_reference_answers_for_other_shapes(case):
     winner, reference, inputs = case
+    calls = winner.kernel_calls
     doubled = [torch.cat([tensor, tensor]) for tensor in inputs]
     torch.testing.assert_close(winner(*doubled), reference(*doubled))
-    assert winner.kernel_calls == 0
+    assert winner.kernel_calls == calls
 
 
 @torch.no_grad()
@@ -117,7 +119,7 @@ def test_apply_keeps_the_text_and_the_model_can_be_compiled_and_captured(run):
     hidden = torch.randn(1, 5, 64, device="cuda")
     wanted = block(hidden)
     applied = warpforge.apply(model, run, only_faster=False, repeats=1)
-    assert applied.swaps[NORM].calls > 0
+    assert [(swap.problem, swap.calls) for swap in applied.swaps] == [(NORM, 15)]
     assert torch.equal(model.generate(**prompt()), text)
     torch.testing.assert_close(torch.compile(block, fullgraph=True)(hidden), wanted)
     graph, output = captured(lambda: block(hidden))

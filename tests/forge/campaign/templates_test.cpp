@@ -134,11 +134,18 @@ void judge_every_case(Device device) {
   options.min_calls = options.max_calls = 3;
   Judge judge(options);
   std::mt19937 random(GTEST_FLAG_GET(random_seed));  // --gtest_random_seed tries other points
+  std::vector<Problem> problems;
+  std::vector<Solution> solutions;
   for (const Case& example : cases()) {
-    const Problem problem = load_problem(write_problem(folder.path() / sha256(example.body), text_of(example)));
-    const Solution solution = at_a_random_point(Tunable(template_for(problem, device)), random);
+    problems.push_back(load_problem(write_problem(folder.path() / sha256(example.body), text_of(example))));
+    solutions.push_back(at_a_random_point(Tunable(template_for(problems.back(), device)), random));
+  }
+  const std::vector<Build> builds = compile_all(solutions, device_facts(device).target);
+  for (std::size_t i = 0; i < cases().size(); ++i) {
+    const Case& example = cases()[i];
+    const Solution& solution = solutions[i];
     EXPECT_THAT(solution.entry_file, ::testing::StartsWith(example.fits));
-    const Verdict verdict = judge.judge(problem, solution);
+    const Verdict verdict = judge.judge(problems[i], solution, builds[i]);
     const Tunable judged(solution);
     EXPECT_TRUE(verdict.passed()) << example.body << "\n"
                                   << judged.describe(judged.origin()) << "\n"

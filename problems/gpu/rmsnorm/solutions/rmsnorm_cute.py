@@ -1,61 +1,75 @@
-"""RMSNorm in CuTe DSL: a block holds a row in registers, and reads it once with an evict-first hint.
+"""RMSNorm in CuTe DSL: a block holds a row in registers, so it is read once.
 
-The judge's compiler runs this file, and rmsnorm_cute.cpp calls what it exports.
+The last rows are read with an evict-first hint, so that they displace their own lines in L2 and not dirty ones.
 """
 
 import cutlass
-from cutlass import cute
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int64, cute
 
 HIDDEN = 4096
-THREADS = 256
 PACK = 8
-PACKS = HIDDEN // (THREADS * PACK)
-WARPS = THREADS // 32
+THREADS = 256
+HINTED_ROWS = 3072
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 
 
-def load(packs: cute.Tensor, mode: cute.nvgpu.LoadCacheMode) -> cute.Tensor:
-    atom = cute.make_copy_atom(cute.nvgpu.CopyG2ROp(), packs.element_type, num_bits_per_copy=128, load_cache_mode=mode)
+def load(packs: cute.Tensor, policy: Int64 | None = None) -> cute.Tensor:
+    atom = cute.make_copy_atom(cute.nvgpu.CopyG2ROp(), packs.element_type, num_bits_per_copy=128)
     registers = cute.make_fragment_like(packs)
-    cute.copy(atom, packs, registers)
+    cute.copy(atom, packs, registers, cache_policy=policy)
     return registers
 
 
-def share_of(row: cute.Tensor, thread: cutlass.Int32) -> cute.Tensor:
-    """A thread's (PACK, PACKS) elements, such that a warp's packs are contiguous."""
-    return cute.composition(row, cute.make_layout((PACK, THREADS, PACKS)))[None, thread, None]
+def store(values: cute.TensorSSA, packs: cute.Tensor) -> None:
+    registers = cute.make_fragment_like(packs)
+    registers.store(values.to(packs.element_type))
+    cute.autovec_copy(registers, packs)
+
+
+def share_of(row: cute.Tensor) -> cute.Tensor:
+    """This thread's packs of a row, such that a warp's are contiguous."""
+    packs = cute.make_layout((PACK, THREADS, HIDDEN // (PACK * THREADS)))
+    return cute.composition(row, packs)[None, cute.arch.thread_idx()[0], None]
 
 
 @cute.jit
-def block_sum(value: cutlass.Float32, thread: cutlass.Int32) -> cutlass.Float32:
-    of_warp = cutlass.memory.SmemAllocator().allocate_tensor(cutlass.Float32, cute.make_layout(WARPS), 16)
+def block_sum(value: Float32) -> Float32:
+    of_warp = cutlass.memory.SmemAllocator().allocate_tensor(Float32, cute.make_layout(THREADS // 32), 16)
     value = cute.arch.warp_reduction_sum(value)
-    if thread % 32 == 0:
-        of_warp[thread // 32] = value
+    if cute.arch.lane_idx() == 0:
+        of_warp[cute.arch.thread_idx()[0] // 32] = value
     cute.arch.sync_threads()
     return of_warp.load().reduce(cute.ReductionOp.ADD, 0.0, 0)
 
 
 @cute.kernel
-def rmsnorm(x: cute.Tensor, weight: cute.Tensor, eps: cutlass.Float32, y: cute.Tensor) -> None:
-    thread, _, _ = cute.arch.thread_idx()
+def rmsnorm(x: cute.Tensor, weight: cute.Tensor, eps: Float32, y: cute.Tensor) -> None:
     block, _, _ = cute.arch.block_idx()
-    row = (cutlass.Int64(block), None)
-    packs = load(share_of(x[row], thread), cute.nvgpu.LoadCacheMode.STREAMING)
-    weights = load(share_of(weight, thread), cute.nvgpu.LoadCacheMode.ALWAYS)
-    values = packs.load().to(cutlass.Float32)
-    squares = block_sum((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0), thread)
+    row = (Int64(block), None)
+    policy = Int64(EVICT_FIRST) if block >= x.shape[0] - HINTED_ROWS else Int64(EVICT_NORMAL)
+    packs = load(share_of(x[row]), policy)
+    weights = load(share_of(weight))
+    values = packs.load().to(Float32)
+    squares = block_sum((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
     factor = cute.math.rsqrt(squares * (1 / HIDDEN) + eps, fastmath=True)
-    packs.store((values * factor * weights.load().to(cutlass.Float32)).to(y.element_type))
-    cute.autovec_copy(packs, share_of(y[row], thread))
+    store(values * factor * weights.load().to(Float32), share_of(y[row]))
 
 
 @cute.jit
-def launch(x: cute.Tensor, weight: cute.Tensor, eps: cutlass.Float32, y: cute.Tensor) -> None:
-    rmsnorm(x, weight, eps, y).launch(grid=(x.shape[0], 1, 1), block=(THREADS, 1, 1), min_blocks_per_mp=1)
+def launch(x: cute.Tensor, weight: cute.Tensor, eps: Float32, y: cute.Tensor, stream: CUstream) -> None:
+    # The bound on blocks frees the assembler to issue every load first, where it would rather save registers.
+    rmsnorm(x, weight, eps, y).launch(
+        grid=(x.shape[0], 1, 1), block=(THREADS, 1, 1), min_blocks_per_mp=1, stream=stream
+    )
+
+
+def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:
+    row_major = tuple(reversed(range(len(shape))))
+    return cute.runtime.make_fake_compact_tensor(dtype, shape, stride_order=row_major, assumed_align=16)
 
 
 if __name__ == "__main__":
-    fake = cute.runtime.make_fake_compact_tensor
-    matrix = fake(cutlass.BFloat16, (cute.sym_int(), HIDDEN), stride_order=(1, 0), assumed_align=16)
-    vector = fake(cutlass.BFloat16, (HIDDEN,), assumed_align=16)
-    cute.compile(launch, matrix, vector, cutlass.Float32(0), matrix).export_to_c(".", "rmsnorm_cute", "rmsnorm")
+    matrix = fake(BFloat16, cute.sym_int(), HIDDEN)
+    arguments = (matrix, fake(BFloat16, HIDDEN), Float32(0), matrix, cute.runtime.make_fake_stream())
+    cute.compile(launch, *arguments).export_to_c(".", "rmsnorm_cute", "rmsnorm")
