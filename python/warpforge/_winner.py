@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from . import Error, _kernel
+from . import Error, _kernel, _stream
 from ._abi import as_outputs, torch_dtype
 from ._compare import relative_error
 from ._problem import Shape
@@ -34,6 +34,7 @@ class Case:
     error: float  # the relative one that the judge measured
     kernel: _kernel.Kernel
     agrees: bool | None = None  # with the reference, on the first inputs that it was given here
+    default_stream_only: bool = False  # a CUDA graph of its call does not give the answer
 
 
 def _shapes(definition: Json, side: str, given: dict[str, int]) -> list[Any]:
@@ -156,7 +157,7 @@ class Winner:
         case = self.case_of(inputs)
         if case and case.agrees is None and not (self.cuda and torch.cuda.is_current_stream_capturing()):
             case.agrees = self._agrees(case, inputs)
-        if not case or not case.agrees:
+        if not case or not case.agrees or (case.default_stream_only and not _on_default_stream(_device_of(inputs))):
             return _packed(self._expected(inputs, case))
         self.calls += 1
         return _packed(self._launch(case, inputs))
@@ -174,13 +175,50 @@ class Winner:
         for name, copy, value in zip(self.input_names, copies, inputs, strict=True):
             if isinstance(value, torch.Tensor) and not torch.allclose(copy.float(), value.float(), 0, 0, True):
                 raise Error(f"{self.name}: its reference changes the input '{name}', which an operator may not")
-        for got, want in zip(self._launch(case, copies), wanted, strict=True):
-            rounding = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
-            if (error := relative_error(got, want)) > min(max(8 * case.error, 4 * rounding, 1e-4), 0.5):
-                text = f"{self.name}: its kernel is off by {error:.2g} on these inputs, so the reference will serve"
-                warnings.warn(f"{text} the shapes {case.inputs}", stacklevel=1)
-                return False
+        if error := _excess_error(case, self._launch_alone(case, copies), wanted):
+            text = f"{self.name}: its kernel is off by {error:.2g} on these inputs, so the reference will serve"
+            warnings.warn(f"{text} the shapes {case.inputs}", stacklevel=1)
+            return False
+        if self.cuda and not self._follows_stream(case, copies, wanted):
+            case.default_stream_only = True
+            text = f"{self.name}: its kernel does not keep to the current stream, so the reference will serve"
+            warnings.warn(f"{text} in CUDA graphs and on any but the default stream", stacklevel=1)
         return True
+
+    def _launch_alone(self, case: Case, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """It is not yet known which stream the kernel takes."""
+        if not self.cuda:
+            return self._launch(case, inputs)
+        device = _device_of(inputs)
+        torch.cuda.synchronize(device)
+        with torch.cuda.stream(torch.cuda.default_stream(device)):
+            outputs = self._launch(case, inputs)
+        torch.cuda.synchronize(device)
+        return outputs
+
+    def _follows_stream(self, case: Case, inputs: Sequence[Any], wanted: list[torch.Tensor]) -> bool:
+        inputs = [_kernel.aligned(value) for value in inputs]
+        outputs = [torch.empty_like(want) for want in wanted]
+
+        def poison() -> None:
+            for output, want in zip(outputs, wanted, strict=True):
+                output.view(-1).view(torch.uint8).copy_(~want.view(-1).view(torch.uint8))
+
+        replayed = _stream.replay(lambda: case.kernel(inputs, outputs), poison, _device_of(inputs))
+        return replayed and not _excess_error(case, outputs, wanted)
+
+
+def _excess_error(case: Case, outputs: list[torch.Tensor], wanted: list[torch.Tensor]) -> float:
+    """The first that rounding does not explain, or 0."""
+    for got, want in zip(outputs, wanted, strict=True):
+        rounding = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
+        if (error := relative_error(got, want)) > min(max(8 * case.error, 4 * rounding, 1e-4), 0.5):
+            return error
+    return 0
+
+
+def _on_default_stream(device: torch.device) -> bool:
+    return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:

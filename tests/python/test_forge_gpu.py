@@ -1,6 +1,7 @@
 """Winners that a GPU judged, in PyTorch: eagerly, under torch.compile and in CUDA graphs."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -31,6 +32,17 @@ def kernel(x, gate, y):
 def run(x, gate, y):
     kernel[(len(x),)](x, gate, y)
 """
+GATE_ON_THE_DEFAULT_STREAM = """
+#include <warpforge.h>
+__global__ void kernel(const float* x, const float* gate, float* y) {
+  const int at = blockIdx.x * 512 + threadIdx.x;
+  y[at] = x[at] / (1 + expf(-gate[at]));
+}
+extern "C" void run(const wf_call* call) {
+  const wf_tensor* in = call->inputs;
+  kernel<<<in->shape[0], 512>>>((const float*)in[0].data, (const float*)in[1].data, (float*)call->outputs[0].data);
+}
+"""
 
 
 def prompt():
@@ -44,13 +56,18 @@ def run(tmp_path_factory):
     (home / "gate.py").write_text(GATE)
     made = command("new", home / "gate.py", "--out", home / "problems/gate")
     assert made.returncode == 0, made.stderr
-    (home / "problems/gate/solutions").mkdir()
-    (home / "problems/gate/solutions/gate.py").write_text(GATE_IN_TRITON)
+    shutil.copytree(home / "problems/gate", home / "problems/stray")
+    for problem, file, source in [
+        ("gate", "gate.py", GATE_IN_TRITON),
+        ("stray", "gate.cu", GATE_ON_THE_DEFAULT_STREAM),
+    ]:
+        (home / "problems" / problem / "solutions").mkdir()
+        (home / "problems" / problem / "solutions" / file).write_text(source)
     executor = {"kind": "local", "device": "cuda", "compiled_baseline": False, "timing_seconds": 0.001}
     (home / "config.json").write_text(
         json.dumps({"workers": [{"kind": "search", "problems": [NORM]}], "executor": executor})
     )
-    done = command("run", home / "problems", "--out", home / "run", "--config", home / "config.json", "--attempts", "2")
+    done = command("run", home / "problems", "--out", home / "run", "--config", home / "config.json", "--attempts", "3")
     assert done.returncode == 0, done.stdout + done.stderr
     return home / "run"
 
@@ -73,7 +90,7 @@ def captured(function):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("mode", [None, "default", "reduce-overhead"])
+@pytest.mark.parametrize("mode", ["reduce-overhead", "default", None])
 def test_a_winner_answers_eagerly_and_compiled(case, mode):
     winner, reference, inputs = case
 
@@ -86,7 +103,7 @@ def test_a_winner_answers_eagerly_and_compiled(case, mode):
     for _ in range(4):  # reduce-overhead warms up, captures and then replays
         inputs = [torch.randn_like(tensor) for tensor in inputs]
         torch.testing.assert_close(function(*inputs), reference(*(2 * tensor for tensor in inputs)) + 1)
-    assert winner.kernel_calls > calls
+    assert winner.kernel_calls >= calls + 2
 
 
 @torch.no_grad()
@@ -100,6 +117,19 @@ def test_a_graph_replays_the_kernel_on_new_values(case):
         tensor.normal_()
     graph.replay()
     torch.testing.assert_close(output, reference(*inputs))
+
+
+@torch.no_grad()
+def test_a_kernel_that_ignores_the_stream_is_kept_out_of_graphs(run):
+    winner = warpforge.load(run, "stray")
+    x, gate = torch.randn(2, 16, 512, device="cuda")
+    with pytest.warns(UserWarning, match="does not keep to the current stream"):
+        winner(x, gate)
+    graph, output = captured(lambda: winner(x, gate))
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(output, x * gate.sigmoid())
+    assert winner.kernel_calls == 1
 
 
 @torch.no_grad()
