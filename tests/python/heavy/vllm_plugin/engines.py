@@ -15,6 +15,8 @@ import warpdecode as wd
 VOCABULARY = 96
 _SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 _SIZES |= {"intermediate_size": 256, "max_position_embeddings": 512, "initializer_range": 0.04}
+_HYBRID = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
 _FIELDS = {
     "qwen3": {"moe_intermediate_size": 256, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "gpt-oss": {"sliding_window": 20, "intermediate_size": 224},
@@ -22,6 +24,8 @@ _FIELDS = {
     "glm-4.5": {"moe_intermediate_size": 256, "use_qk_norm": True, "attention_bias": True},
     "minimax-m2": {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 32},
     "qwen2": {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 128},
+    "qwen3.5": _HYBRID,
+    "qwen3-next": _HYBRID,
     "hunyuan-3": {"first_k_dense_replace": 1, "expert_hidden_dim": 32, "route_norm": True, "qk_norm": True},
     "ernie-4.5": {"use_bias": False},  # vLLM leaves some of those biases out
     "cohere": {"tie_word_embeddings": True},  # vLLM always ties them
@@ -54,7 +58,7 @@ def engine(folder, graphs=(), **options):
     defaults |= {"kv_cache_memory_bytes": 1 << 23, "compilation_config": compilation, "max_logprobs": -1}
     llm = LLM(str(folder), skip_tokenizer_init=True, kernel_config={"enable_jit_warmup": False}, **(defaults | options))
     try:
-        if graphs:
+        if graphs and not torch.cuda.is_available():
             llm.collective_rpc(capture_graphs)
         yield llm
     finally:
@@ -62,14 +66,16 @@ def engine(folder, graphs=(), **options):
         cleanup_dist_env_and_memory()
 
 
-def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0):
+def generate(llm, lengths=(3, 70, 17, 40, 9), seed=0, shortest=6, stagger=2, temperature=0):
     """Prompts that share a prefix, are cut into chunks, and end at different steps. Returns tokens and log-probs."""
     source = random.Random(seed)
     prefix = [source.randrange(3, VOCABULARY) for _ in range(32)]
     prompts = [(prefix[: length // 2] + source.choices(range(3, VOCABULARY), k=length))[:length] for length in lengths]
     rules = [
-        SamplingParams(temperature=0, max_tokens=6 + 2 * index, ignore_eos=True, logprobs=-1, detokenize=False)
-        for index in range(len(prompts))
+        SamplingParams(
+            temperature=temperature, seed=tokens, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False
+        )
+        for tokens in range(shortest, shortest + stagger * len(prompts), stagger)
     ]
     results = []
     for answer in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], rules, use_tqdm=False):
@@ -91,8 +97,12 @@ def distances(model, results):
     return torch.cat(served), torch.cat(stock)
 
 
-def assert_close_to(model, results):
-    """No further than transformers in BF16, but for the few tokens where rounding changes a choice of experts."""
+def assert_close_to(model, results, engine_results=None):
+    """No further than transformers in BF16, or than another engine, but for the few tokens where rounding changes a
+    choice of experts."""
     served, stock = distances(model, results)
+    if engine_results is not None:
+        stock = distances(model, engine_results)[0].median()
+    print(f"{len(served)} tokens: a median error of {served.median():.4f}, against {stock.median():.4f}")
     assert served.median() <= stock.median()
     assert (served > 3 * stock.clamp(min=stock.median())).float().mean() <= 0.15
