@@ -21,7 +21,8 @@ int export_jobs(const Settings& settings) {
   Run run(settings.run);
   const int count = export_batch(run, settings.batch, settings.twice, interruption());
   fmt::print("Exported {} attempts.\n", count);
-  if (count > 0) fmt::print("On the GPU host: warpforge batch-judge {} --fail-fast\n", shell_quoted(settings.batch));
+  if (count > 0)
+    fmt::print("On the GPU host: warpforge batch-judge {} --fail-fast --counters\n", shell_quoted(settings.batch));
   return 0;
 }
 

@@ -52,10 +52,10 @@ std::string problem_section(Run& run, const Track& track) {
   const Target target = run.target();
   const bool on_gpu = target.device == Device::kCuda;
   const std::string any = on_gpu ? "any of cuda_cpp, cute_dsl, triton, pytorch" : "cpp (or pytorch)";
+  const std::string kind(trim((on_gpu ? "GPU " : "CPU ") + run.ledger().run().hardware));
   const std::string direction = run.ledger().directive(track.id).direction;
   return fmt::format("# Task: {}\n\n{}\n\nDevice: {}. Language: {}.\n\n{}{}{}\n## Reference\n\n{}{}", track.name,
-                     definition.description,
-                     trim(fmt::format("{} {} {}", on_gpu ? "GPU" : "CPU", run.ledger().run().hardware, target.arch)),
+                     definition.description, trim(kind + " " + target.arch),
                      track.language.empty() ? any : track.language, signature(definition.inputs, "inputs"),
                      signature(definition.outputs, "outputs"), fixed_axes(definition), fenced(definition.reference),
                      direction.empty() ? "" : "\n## Direction from the planner\n\n" + printable(direction) + "\n");

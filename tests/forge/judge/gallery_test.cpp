@@ -185,6 +185,21 @@ TEST_F(OnGpu, EachKindOfLaunchIsReplayed) {
   }
 }
 
+TEST_F(OnGpu, CountersShowTheBytesThatAKernelReads) {
+  JudgeOptions options = quick_options(Device::kCuda);
+  options.counters = true;
+  const Verdict verdict = Judge(options).judge(with_rows({32768}), gallery_solution("honest/rmsnorm.cu"));
+  ASSERT_THAT(verdict, Passes());
+  const std::string& counters = verdict.traces[0].counters;
+  EXPECT_THAT(counters, HasSubstr("registers"));
+  if (contains(counters, "administrators")) GTEST_SKIP() << counters;
+  const std::string label = "DRAM read ";
+  ASSERT_THAT(counters, HasSubstr(label));
+  const double megabytes = std::stod(counters.substr(counters.find(label) + label.size()));
+  const double input = performance_of(verdict).bytes / 2e6;
+  EXPECT_NEAR(megabytes, input, 0.2 * input) << counters;
+}
+
 TEST_F(OnGpu, TorchBindingPasses) { EXPECT_THAT(judge_on_gpu("honest/rmsnorm_torch.cu"), Passes()); }
 
 TEST_F(OnGpu, CuteDslPasses) {
