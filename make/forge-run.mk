@@ -12,7 +12,7 @@ forge-example: warpforge ## Optimise the CPU example problems, in about a minute
 
 suite-deps:
 	@scripts/make-environment.sh suite
-	@$(DEPS)/suite/bin/python -m pip install --quiet --disable-pip-version-check --no-deps flashinfer-python==0.7.8
+	@$(DEPS)/suite/bin/python -m pip install --quiet --disable-pip-version-check --no-deps flashinfer-python==0.7.8 vllm==0.35.0
 
 forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## Judge the shipped GPU kernels again, and rebuild docs/forge-suite/ (needs an H100)
 	cmake --build $(BUILD) --parallel $(JOBS) --target libwarpdecode.so
@@ -20,7 +20,7 @@ forge-suite: warpforge $(if $(filter $(DEPS)/%,$(SUITE_PYTHON)),suite-deps) ## J
 	rm -rf $(BUILD)/suite
 	mkdir -p docs/forge-suite
 	WARPFORGE_PYTHON=$(SUITE_PYTHON) LD_LIBRARY_PATH=$(abspath $(BUILD))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 15 --calls 10; \
+	  $(BUILD)/warpforge verify problems/gpu --out $(BUILD)/suite --lanes 6 --calls 10; \
 	  status=$$?; cp $(BUILD)/suite/*.csv docs/forge-suite/ && exit $$status
 
 bench-planner: configure ## Time the planner with a simulated judge, and compare it with round-robin
