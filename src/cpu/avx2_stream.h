@@ -5,23 +5,7 @@
 
 namespace wd::cpu::avx2 {
 
-constexpr int kPrefetchBytes = 512;
-
 constexpr int streams_for(int inputs) { return inputs <= 2 ? kRowGroup : kRowGroup / 2; }
-
-// Asks for the start of each stream, which the loop's own prefetches pass over.
-template <class Codec>
-WD_AVX2_INLINE void prefetch_starts(const Tile& tile, int streams) {
-  const int apart = (tile.rows.end - tile.rows.begin) / streams;
-  for (int byte = 0; byte < kPrefetchBytes; byte += kLineBytes) {
-    for (int row = tile.rows.begin; row < tile.rows.end; row += apart) {
-      __builtin_prefetch(tile.matrix.weights.at(tile.expert, row) + byte);
-      if (Codec::kScaled && byte < 2 * kLineBytes) {
-        __builtin_prefetch(tile.matrix.scale_row(tile.expert, row) + byte);
-      }
-    }
-  }
-}
 
 template <class Codec, int Rows, int Inputs>
 struct RowStreams {

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "cpu/avx2_widen.h"
+#include "cpu/prefetch.h"
 
 namespace wd::cpu::avx2 {
 
 constexpr int kSliceSteps = 16;
-constexpr int kLineBytes = 64;
 
 // Steps [begin, end) of the vector columns, with the tile's inputs widened.
 struct Stretch {

@@ -1,39 +1,22 @@
-// Every one-byte scale and zero point, decoded: loading from a table takes no vector unit. The tables are constants,
-// since a fork can leave the guard of a static variable locked.
+// Every one-byte scale and zero point, decoded: loading from a table takes no vector unit.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <limits>
+
+#include "cpu/tables.h"
 
 namespace wd::cpu::avx2 {
 
 // From this E8M0 byte up, a code times its scale may be too large for a float.
 constexpr int kHugeScale = 247;
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-
-template <size_t Size, class Function>
-constexpr auto table_of(const Function& entry) {
-  std::array<decltype(entry(0)), Size> table{};
-  for (size_t i = 0; i < Size; ++i) table[i] = entry(static_cast<int>(i));
-  return table;
-}
 
 inline constexpr auto kE8m0Values = table_of<256>([](int byte) {
   if (byte == 0) return 0x1p-127F;
   return byte == 255 ? kNan : std::bit_cast<float>(byte << 23);
 });
 
-inline constexpr auto kE4m3Values = table_of<256>([](int byte) {
-  const int bits = byte % 128;
-  if (bits == 127) return kNan;
-  const float size = bits < 8 ? static_cast<float>(bits) * 0x1p-9F : std::bit_cast<float>((bits + (120 << 3)) << 20);
-  return byte < 128 ? size : -size;
-});
-
-// Read as an FP16 number, an E4M3 code lacks this much: the difference of the biases.
-constexpr float kE4m3Gain = 256;
 inline constexpr auto kMxfp8Factors =
     table_of<256>([](int byte) { return byte < kHugeScale ? kE8m0Values[byte] * kE4m3Gain : kNan; });
 
@@ -44,11 +27,10 @@ struct alignas(32) NibbleTable {
 };
 
 constexpr NibbleTable e2m1_times(float scale) {
-  constexpr std::array<float, 8> kSizes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
   const bool is_nan = std::bit_cast<uint32_t>(scale) == std::bit_cast<uint32_t>(kNan);
   NibbleTable table{};
   for (int code = 0; code < 16; ++code) {
-    const auto bits = std::bit_cast<uint32_t>(is_nan ? kNan : (code < 8 ? kSizes[code] : -kSizes[code - 8]) * scale);
+    const auto bits = std::bit_cast<uint32_t>(is_nan ? kNan : kE2m1Values[code] * scale);
     table.low[code] = static_cast<uint8_t>(bits >> 16);
     table.high[code] = static_cast<uint8_t>(bits >> 24);
   }

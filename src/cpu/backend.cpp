@@ -1,5 +1,7 @@
 #include "cpu/backend.h"
 
+#include <array>
+
 #include "base/cores.h"
 #include "cpu/elementwise.h"
 #include "cpu/pool.h"
@@ -12,7 +14,7 @@ namespace {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const wd_context& context)
-      : threads_(context.threads == 0 ? usable_cores() : context.threads), simd_(uses_simd(context)) {}
+      : threads_(context.threads == 0 ? usable_cores() : context.threads), set_(instruction_set(context)) {}
 
   void convert(const ConvertStep& step) override {
     parallel_for(threads_, step.tokens, [&](int64_t token) {
@@ -24,7 +26,7 @@ class CpuBackend final : public Backend {
       }
     });
   }
-  void linear(const LinearStep& step) override { run_linear(step, choose_kernels(simd_, WD_FORMAT_BF16), threads_); }
+  void linear(const LinearStep& step) override { run_linear(step, choose_kernels(set_, WD_FORMAT_BF16), threads_); }
   void select(const SelectStep& step) override { run_select(step, threads_); }
   void experts(const ExpertsStep& routed, const std::optional<ExpertsStep>& shared, Workspace& workspace) override {
     if (shared) run(*shared, workspace);
@@ -33,11 +35,11 @@ class CpuBackend final : public Backend {
 
  private:
   void run(const ExpertsStep& step, Workspace& workspace) const {
-    run_experts(step, ExpertsScratch::of(step, workspace), choose_kernels(simd_, step.experts.format), threads_);
+    run_experts(step, ExpertsScratch::of(step, workspace), choose_kernels(set_, step.experts.format), threads_);
   }
 
   int threads_;
-  bool simd_;
+  InstructionSet set_;
 };
 
 size_t chunk_bytes(const Block& block, int tokens, int top_k) {
@@ -60,7 +62,8 @@ int chunk_of(const wd_context& context, const Block& block, int64_t tokens, int 
 
 PlanSummary plan_block(const wd_context& context, const Block& block, int64_t tokens, int top_k) {
   const int chunk = chunk_of(context, block, tokens, top_k);
-  const char* name = uses_simd(context) ? "cpu/simd" : "cpu/plain";
+  constexpr std::array kNames{"cpu/plain", "cpu/simd", "cpu/simd512"};
+  const char* name = kNames[static_cast<size_t>(instruction_set(context))];
   return {block.experts ? name : nullptr, block.shared ? name : nullptr, nullptr, chunk,
           chunk_bytes(block, chunk, top_k)};
 }

@@ -107,7 +107,7 @@ void run(const wd_context& context, const Input& input) {
 }
 
 void run(const wd_context& context, const LinearCall& call) {
-  const Kernels kernels = choose_kernels(uses_simd(context), call.linear.format);
+  const Kernels kernels = choose_kernels(instruction_set(context), call.linear.format);
   const LinearScratch scratch = LinearScratch::in(context.workspace, call.input.width);
   for_each_chunk(call, [&](const LinearCall& chunk) {
     parallel_for(context.threads, chunk.input.tokens, [&](int64_t token) {

@@ -1,25 +1,41 @@
 #include "cpu/kernels.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "base/error.h"
 
 namespace wd::cpu {
+namespace {
 
-bool uses_simd(const wd_context& context) {
-  const std::string_view tuning = context.tuning == nullptr ? "" : context.tuning;
-  require(tuning.empty() || tuning == "simd=0" || tuning == "simd=1",
-          "context.tuning is '{}'; the CPU back end takes only simd=0 or simd=1", tuning);
+InstructionSet best_of_processor() {
 #ifdef __x86_64__
-  return tuning != "simd=0" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // these imply F16C
-#else
-  return false;
+  // Each of these implies the rest of what its kernels are compiled for.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    return has_avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+  }
 #endif
+  return InstructionSet::kPortable;
 }
 
-Kernels choose_kernels([[maybe_unused]] bool simd, [[maybe_unused]] wd_format format) {
+}  // namespace
+
+InstructionSet instruction_set(const wd_context& context) {
+  const std::string_view tuning = context.tuning == nullptr ? "" : context.tuning;
+  if (tuning == "simd=0") return InstructionSet::kPortable;
+  if (tuning == "simd=avx2") return std::min(InstructionSet::kAvx2, best_of_processor());
+  require(tuning.empty() || tuning == "simd=1" || tuning == "simd=avx512",
+          "context.tuning is '{}'; the CPU back end takes only simd=0, simd=1, simd=avx2 or simd=avx512", tuning);
+  return best_of_processor();
+}
+
+Kernels choose_kernels([[maybe_unused]] InstructionSet set, [[maybe_unused]] wd_format format) {
 #ifdef __x86_64__
-  if (simd) return {avx2::multiply_for(format), avx2::dequantize_row_for(format)};
+  if (set != InstructionSet::kPortable) {
+    return {(set == InstructionSet::kAvx512 ? avx512::multiply_for : avx2::multiply_for)(format),
+            avx2::dequantize_row_for(format)};
+  }
 #endif
   return portable_kernels();
 }

@@ -1,4 +1,4 @@
-// The inner loops, in a portable and an AVX2 version.
+// The inner loops, in a portable, an AVX2 and an AVX-512 version.
 #pragma once
 
 #include <warpdecode/warpdecode.h>
@@ -36,9 +36,11 @@ struct Kernels {
   void (*dequantize_row)(const QuantizeJob& job, int dense_expert, int row);  // not for packed BF16
 };
 
-// Whether this processor and context.tuning allow AVX2. Throws on tuning that the CPU back end does not know.
-bool uses_simd(const wd_context& context);
-Kernels choose_kernels(bool simd, wd_format format);
+enum class InstructionSet { kPortable, kAvx2, kAvx512 };
+
+// The best that this processor and context.tuning allow. Throws on tuning that the CPU back end does not know.
+InstructionSet instruction_set(const wd_context& context);
+Kernels choose_kernels(InstructionSet set, wd_format format);
 
 Kernels portable_kernels();
 
@@ -46,5 +48,9 @@ namespace avx2 {  // x86-64 only
 decltype(Kernels::multiply) multiply_for(wd_format format);
 decltype(Kernels::dequantize_row) dequantize_row_for(wd_format format);
 }  // namespace avx2
+
+namespace avx512 {  // x86-64 only
+decltype(Kernels::multiply) multiply_for(wd_format format);
+}  // namespace avx512
 
 }  // namespace wd::cpu

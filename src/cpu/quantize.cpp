@@ -100,7 +100,7 @@ void quantize(const wd_context& context, const QuantizeJob& job) {
 }
 
 void dequantize(const wd_context& context, const QuantizeJob& job) {
-  const Kernels kernels = choose_kernels(uses_simd(context), job.format);
+  const Kernels kernels = choose_kernels(instruction_set(context), job.format);
   for_each_row(context, job, job.matrix.rows, [&](int expert, int row) { kernels.dequantize_row(job, expert, row); });
 }
 

@@ -119,11 +119,19 @@ class Call {
   wd_batch batch_ = sized<wd_batch>();
 };
 
-constexpr std::array kTunings{"simd=0", "simd=1"};
+// A processor that lacks an instruction set runs the one before it again.
+constexpr std::array kTunings{"simd=0", "simd=avx2", "simd=avx512"};
+constexpr std::array kVectorTunings{kTunings[1], kTunings[2]};
+
+cpu::Dots multiplied(const char* tuning, const cpu::Tile& tile) {
+  cpu::Dots dots;
+  cpu::choose_kernels(cpu::instruction_set(cpu_context(0, tuning)), tile.format).multiply(tile, dots);
+  return dots;
+}
 
 using CpuBackend = EachFormat;
 
-TEST_P(CpuBackend, MatchesTheReferenceOnBothKernels) {
+TEST_P(CpuBackend, MatchesTheReferenceOnEveryKernel) {
   for (const WeightsOptions& options : variations(GetParam())) {
     const Layer layer(GetParam(), options);
     for (const char* tuning : kTunings) {
@@ -149,7 +157,18 @@ TEST_P(CpuBackend, BitsDependOnNeitherThreadsNorOtherTokens) {
   }
 }
 
-// Long enough for several slices, and for more than the kernel widens of a few inputs at once.
+void expect_same_bits_among_fewer_inputs(const char* tuning, const cpu::Tile& tile, const cpu::Dots& all) {
+  const size_t rows = tile.rows.end;
+  for (size_t count = 1; count <= 8; ++count) {
+    const cpu::Dots some = multiplied(tuning, {tile.format, tile.matrix, 0, tile.rows, tile.inputs.last(count)});
+    for (size_t i = 0; i < count * rows; ++i) {
+      ASSERT_EQ(some[i / rows][i % rows], all[tile.inputs.size() - count + i / rows][i % rows])
+          << tuning << ", " << count << " inputs";
+    }
+  }
+}
+
+// Long enough for several slices, and for more than a kernel takes of a few inputs at once.
 TEST_P(CpuBackend, ADotProductHasTheSameBitsAmongAnyNumberOfInputs) {
   constexpr int kRows = 8;
   constexpr int kColumns = 8232;
@@ -157,19 +176,9 @@ TEST_P(CpuBackend, ADotProductHasTheSameBitsAmongAnyNumberOfInputs) {
   const Bf16s source = random_bf16(size_t{kRows} * kColumns, 2);
   cpu::Inputs inputs;
   for (int i = 0; i < cpu::kMaxTileInputs; ++i) inputs[i] = &x[i];
-  const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context()), GetParam());
   for (const WeightsOptions& options : variations(GetParam())) {
     Weights weights(GetParam(), 1, kRows, kColumns, options);
     const Matrix matrix = weights.quantize(source).matrix();
-    cpu::Dots all;
-    kernels.multiply({GetParam(), matrix, 0, {0, kRows}, inputs}, all);
-    for (size_t count = 1; count <= 8; ++count) {
-      cpu::Dots some;
-      kernels.multiply({GetParam(), matrix, 0, {0, kRows}, std::span(inputs).last(count)}, some);
-      for (size_t i = 0; i < count * kRows; ++i) {
-        ASSERT_EQ(some[i / kRows][i % kRows], all[inputs.size() - count + i / kRows][i % kRows]) << count << " inputs";
-      }
-    }
     const std::vector<double> values = weights.values();
     double dot = 0;
     double sizes = 0;
@@ -177,7 +186,33 @@ TEST_P(CpuBackend, ADotProductHasTheSameBitsAmongAnyNumberOfInputs) {
       dot += values[k] * bf16_to_float(x[k]);
       sizes += std::abs(values[k] * bf16_to_float(x[k]));
     }
-    EXPECT_NEAR(all[0][0] * matrix.global_scale(0), dot, sizes * 0x1p-22);
+    const cpu::Tile tile{GetParam(), matrix, 0, {0, kRows}, inputs};
+    for (const char* tuning : kVectorTunings) {
+      const cpu::Dots all = multiplied(tuning, tile);
+      expect_same_bits_among_fewer_inputs(tuning, tile, all);
+      EXPECT_NEAR(all[0][0] * matrix.global_scale(0), dot, sizes * 0x1p-22) << tuning;
+    }
+  }
+}
+
+// Such rows and inputs take other loops with AVX-512, which must not draw their neighbours along.
+TEST_P(CpuBackend, TinyNumbersChangeNoOtherDotProduct) {
+  constexpr int kRows = 8;
+  constexpr int kColumns = 520;
+  const Bf16s x = random_bf16(kColumns, 1);
+  Bf16s with_tiny = x;
+  with_tiny[300] = 1;
+  Bf16s source = random_bf16(size_t{kRows} * kColumns, 2);
+  std::fill_n(source.begin(), kColumns, 1);
+  Weights weights(GetParam(), 1, kRows, kColumns);
+  const Matrix matrix = weights.quantize(source).matrix();
+  const std::array<const uint16_t*, 3> inputs{with_tiny.data(), x.data(), with_tiny.data()};
+  for (const char* tuning : kVectorTunings) {
+    const cpu::Dots among = multiplied(tuning, {GetParam(), matrix, 0, {0, kRows}, inputs});
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const cpu::Dots alone = multiplied(tuning, {GetParam(), matrix, 0, {cpu::kRowGroup, kRows}, {&inputs[i], 1}});
+      for (int r = cpu::kRowGroup; r < kRows; ++r) EXPECT_EQ(among[i][r], alone[0][r - cpu::kRowGroup]) << tuning;
+    }
   }
 }
 
@@ -192,20 +227,23 @@ Weights one_byte_a_row(wd_format format, size_t place, uint8_t scale_byte, int c
   return weights;
 }
 
-void expect_exact_column(const Weights& weights, int column) {
+void expect_exact_column(const Weights& weights, int column, float input = 1) {
   const auto format = static_cast<wd_format>(weights.shape.format);
   const Matrix matrix = weights.matrix();
   Bf16s one_hot(matrix.columns);
-  one_hot[column] = float_to_bf16(1);
+  one_hot[column] = float_to_bf16(input);
   const std::vector<const uint16_t*> inputs(5, one_hot.data());  // enough to share a panel
-  for (const auto& [tuning, count] : {std::pair{"simd=0", size_t{1}}, {"simd=1", 1}, {"simd=1", inputs.size()}}) {
-    const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context(0, tuning)), format);
+  for (const auto& [tuning, count] : {std::pair{kTunings[0], size_t{1}},
+                                      {kTunings[1], 1},
+                                      {kTunings[1], inputs.size()},
+                                      {kTunings[2], 1},
+                                      {kTunings[2], inputs.size()}}) {
     for (int first = 0; first < matrix.rows; first += cpu::kMaxTileRows) {
-      cpu::Dots dots;
-      kernels.multiply({format, matrix, 0, {first, first + cpu::kMaxTileRows}, {inputs.data(), count}}, dots);
+      const cpu::Dots dots =
+          multiplied(tuning, {format, matrix, 0, {first, first + cpu::kMaxTileRows}, {inputs.data(), count}});
       with_codec(format, [&]<class Codec>(Codec) {
         for (int r = 0; r < cpu::kMaxTileRows; ++r) {
-          const auto expected = static_cast<float>(weight_at<Codec>(matrix, 0, first + r, column));
+          const auto expected = static_cast<float>(weight_at<Codec>(matrix, 0, first + r, column) * input);
           const float dot = dots[count - 1][r];
           if (std::isnan(expected) ? std::isnan(dot) : dot == expected) continue;
           FAIL() << tuning << ": row " << first + r << ", column " << column << " is " << dot << ", not " << expected;
@@ -222,7 +260,7 @@ TEST_P(CpuBackend, EveryCodeIsExactAtEveryPlace) {
   }
 }
 
-// The AVX2 kernel widens one step ahead, and keeps a sum unscaled until its block or the row ends.
+// The AVX2 kernel widens one step ahead. Both vector kernels keep a sum unscaled until its block or the row ends.
 TEST_P(CpuBackend, EveryCodeIsExactAtTheEdgesOfStepsAndBlocks) {
   const int bits = format_info(GetParam()).bits;
   for (const int column : {0, 31, 32, 64, 127, 128, 255, 256, 288, 319, 320}) {
@@ -237,17 +275,38 @@ TEST(CpuKernels, ANanCodeSpoilsItsOwnRowForEveryInput) {
   constexpr int kColumns = 96;
   const Bf16s ones(kColumns, float_to_bf16(1));
   const std::vector<const uint16_t*> inputs(7, ones.data());
-  const cpu::Kernels kernels = cpu::choose_kernels(cpu::uses_simd(cpu_context()), WD_FORMAT_MXFP8);
   for (int spoilt = 0; spoilt < kRows; ++spoilt) {
     Weights weights(WD_FORMAT_MXFP8, 1, kRows, kColumns);
     weights.codes[spoilt * kColumns + spoilt * 13] = spoilt % 2 == 0 ? 0x7f : 0xff;
-    for (size_t count = 1; count <= inputs.size(); ++count) {
-      cpu::Dots dots{};
-      kernels.multiply({WD_FORMAT_MXFP8, weights.matrix(), 0, {0, kRows}, {inputs.data(), count}}, dots);
-      for (size_t input = 0; input < count; ++input) {
-        for (int row = 0; row < kRows; ++row) EXPECT_EQ(std::isnan(dots[input][row]), row == spoilt);
+    for (const char* tuning : kVectorTunings) {
+      for (size_t count = 1; count <= inputs.size(); ++count) {
+        const cpu::Dots dots =
+            multiplied(tuning, {WD_FORMAT_MXFP8, weights.matrix(), 0, {0, kRows}, {inputs.data(), count}});
+        for (size_t i = 0; i < count * kRows; ++i) {
+          EXPECT_EQ(std::isnan(dots[i / kRows][i % kRows]), static_cast<int>(i % kRows) == spoilt) << tuning;
+        }
       }
     }
+  }
+}
+
+// AVX-512's BF16 dot product takes subnormal operands and results for zero.
+TEST_P(CpuBackend, SubnormalInputsAndProductsCount) {
+  const Weights weights = one_byte_a_row(GetParam(), (18 * format_info(GetParam()).bits - 1) / 8, 0x7e);
+  for (const float input : {0x1p-130F, 0x1p-126F, 0x1p-119F, 0x1p-98F, 0x1p-20F})
+    expect_exact_column(weights, 17, input);
+}
+
+TEST(CpuKernels, SubnormalWeightsCount) {
+  Weights weights = one_byte_a_row(WD_FORMAT_BF16, 34, 0);  // the low byte of column 17
+  for (const float input : {1.0F, 0x1p100F}) expect_exact_column(weights, 17, input);
+
+  // Also where the rest of the sum is far from subnormal, but no larger than they make it.
+  const Bf16s large(40, float_to_bf16(0x1p100F));
+  const std::array inputs{large.data()};
+  weights.codes[80 + 1] = 1;  // 2^-125 beside row 1's 2^-133
+  for (const char* tuning : kTunings) {
+    EXPECT_EQ(multiplied(tuning, {WD_FORMAT_BF16, weights.matrix(), 0, {0, 4}, inputs})[0][1], 0x1p-25F + 0x1p-33F);
   }
 }
 
@@ -293,6 +352,14 @@ TEST(CpuCalls, IgnoreAndKeepTheCallersFloatingPointMode) {
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(upward, expected);
   EXPECT_EQ(mode, FE_UPWARD);
+}
+
+TEST(CpuCalls, TakeTheBestInstructionSetThatTheTuningAllows) {
+  const cpu::InstructionSet best = cpu::instruction_set(cpu_context());
+  EXPECT_EQ(cpu::instruction_set(cpu_context(0, "simd=0")), cpu::InstructionSet::kPortable);
+  EXPECT_EQ(cpu::instruction_set(cpu_context(0, "simd=avx2")), std::min(best, cpu::InstructionSet::kAvx2));
+  EXPECT_EQ(cpu::instruction_set(cpu_context(0, "simd=avx512")), best);
+  EXPECT_EQ(cpu::instruction_set(cpu_context(0, "simd=1")), best);
 }
 
 TEST(CpuCalls, RefuseUnknownTuning) {

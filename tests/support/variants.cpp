@@ -1,6 +1,7 @@
 #include "support/variants.h"
 
 #include <cstdlib>
+#include <string_view>
 
 namespace wd::test {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 // Every test runs on every line of this table.
 constexpr Variant kVariants[] = {
     {.name = "cpu_simd", .device = WD_DEVICE_CPU, .plans = "cpu/*"},
+    {.name = "cpu_avx2", .device = WD_DEVICE_CPU, .plans = "cpu/simd", .tuning = "simd=avx2"},
     {.name = "cpu_plain", .device = WD_DEVICE_CPU, .plans = "cpu/plain", .tuning = "simd=0"},
     {.name = "gpu_scalar", .device = WD_DEVICE_CUDA, .plans = "scalar", .kernel = WD_KERNEL_SCALAR},
     {.name = "gpu_tile", .device = WD_DEVICE_CUDA, .plans = "@(tile|ring)/*", .kernel = WD_KERNEL_TILE},
@@ -56,12 +58,24 @@ constexpr Variant kVariants[] = {
     {.name = "gpu_auto", .device = WD_DEVICE_CUDA, .plans = "@(scalar|tile/*|ring/*|grouped)"},
 };
 
+bool has_avx512() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 std::vector<Variant> variants() {
   std::vector<Variant> all(std::begin(kVariants), std::end(kVariants));
   if (const char* tuning = std::getenv("WD_TEST_TUNING")) {
     all.push_back({.name = "gpu_tuned", .device = WD_DEVICE_CUDA, .kernel = WD_KERNEL_TILE, .tuning = tuning});
+  }
+  if (!has_avx512()) {  // then cpu_simd is that already
+    std::erase_if(all, [](const Variant& variant) { return variant.name == std::string_view("cpu_avx2"); });
   }
   if (wd_cuda_device_count() == 0) {
     std::erase_if(all, [](const Variant& variant) { return variant.device == WD_DEVICE_CUDA; });
