@@ -9,6 +9,7 @@
 #include "cpu/pool.h"
 #include "cpu/portable.h"
 #include "cpu/step.h"
+#include "cpu/widest.h"
 
 namespace wd::cpu {
 namespace {
@@ -105,7 +106,8 @@ void run(const wd_context& context, const AttentionCall& call) {
   parallel_for(context.threads, call.tokens * attention.heads, [&](int64_t task) {
     const int64_t sequence = task / attention.heads;
     const auto head = static_cast<int>(task % attention.heads);
-    const Head y = attend(call, sequence, head);
+    Head y;
+    with_widest_vectors([&] { y = attend(call, sequence, head); });
     for (int i = 0; i < attention.head_size; ++i) call.y.store(sequence, head * attention.head_size + i, y[i]);
   });
 }

@@ -32,10 +32,12 @@ WD_AVX512_INLINE uint16_t least_of(__m512i words) {
 }
 
 template <class Codec>
-WD_AVX512 void arrange_input(const uint16_t* x, Span columns, Strip* target, int stride, Sizes& sizes) {
+WD_AVX512 void arrange_input(const uint16_t* x, Span columns, Strip* target, int stride, Sizes& sizes,
+                             const uint16_t* later) {
   __m512i under_least = words_of(sizes.under_least);
   __m512i largest = words_of(sizes.largest);
   for (int column = columns.begin; column < columns.end; column += kStripColumns, target += stride) {
+    WD_EACH(int line = 0; line < kParts; ++line) __builtin_prefetch(later + column + line * kLineBytes / 2);
     Strip strip;
     load_vectors(x + column, 2 * std::min(kStripColumns, columns.end - column), strip.parts);
     Widener<Codec>::arrange(strip);
@@ -68,7 +70,8 @@ WD_AVX512 [[gnu::noinline]] void multiply_from(const Tile& tile, int first_colum
     for (int input = 0; input < count; ++input) {
       const int first = input / kInputGroup * kInputGroup;
       arrange_input<Codec>(tile.inputs[input], columns, inputs + first * strips + (input - first),
-                           std::min(kInputGroup, count - first), sizes[input]);
+                           std::min(kInputGroup, count - first), sizes[input],
+                           tile.inputs[std::min(input + 2, count - 1)]);
     }
     loop({tile, std::span(places, strips), inputs}, dots);
   }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/widest.h"
+
 namespace wd::cpu {
 namespace {
 
@@ -38,62 +40,74 @@ void activate_gated(Activation activation, const float* gates, Floats ups, const
 }  // namespace
 
 void load(const Rows& rows, int64_t index, int column, Floats values) {
-  const auto* codes = reinterpret_cast<const uint16_t*>(rows.at(index, column));
-  if (rows.dtype == WD_F32) {
-    std::memcpy(values.data(), codes, values.size_bytes());
-  } else if (rows.dtype == WD_BF16) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = bf16_to_float(codes[i]);
-  } else {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = f16_to_float(codes[i]);
-  }
+  with_widest_vectors([=] {
+    const auto* codes = reinterpret_cast<const uint16_t*>(rows.at(index, column));
+    if (rows.dtype == WD_F32) {
+      std::memcpy(values.data(), codes, values.size_bytes());
+    } else if (rows.dtype == WD_BF16) {
+      for (size_t i = 0; i < values.size(); ++i) values[i] = bf16_to_float(codes[i]);
+    } else {
+      for (size_t i = 0; i < values.size(); ++i) values[i] = f16_to_float(codes[i]);
+    }
+  });
 }
 
 void store(const Rows& rows, int64_t index, int column, Floats values) {
-  auto* codes = reinterpret_cast<uint16_t*>(rows.at(index, column));
-  if (rows.dtype == WD_F32) {
-    std::memcpy(codes, values.data(), values.size_bytes());
-  } else if (rows.dtype == WD_BF16) {
-    for (size_t i = 0; i < values.size(); ++i) codes[i] = float_to_bf16(values[i]);
-  } else {
-    for (size_t i = 0; i < values.size(); ++i) codes[i] = float_to_f16(values[i]);
-  }
+  with_widest_vectors([=] {
+    auto* codes = reinterpret_cast<uint16_t*>(rows.at(index, column));
+    if (rows.dtype == WD_F32) {
+      std::memcpy(codes, values.data(), values.size_bytes());
+    } else if (rows.dtype == WD_BF16) {
+      for (size_t i = 0; i < values.size(); ++i) codes[i] = float_to_bf16(values[i]);
+    } else {
+      for (size_t i = 0; i < values.size(); ++i) codes[i] = float_to_f16(values[i]);
+    }
+  });
 }
 
 void add_scaled(float weight, Floats values, float* sums) {
-  for (size_t i = 0; i < values.size(); ++i) sums[i] += weight * values[i];
+  with_widest_vectors([=] {
+    for (size_t i = 0; i < values.size(); ++i) sums[i] += weight * values[i];
+  });
 }
 
 void scale_and_add(float scale, Floats values, const float* addends) {
-  if (addends == nullptr) {
-    for (float& value : values) value = scale * value + 0.0F;
-  } else if (scale == 1) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] += addends[i];
-  } else {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = std::fma(scale, values[i], addends[i]);
-  }
+  with_widest_vectors([=] {
+    if (addends == nullptr) {
+      for (float& value : values) value = scale * value + 0.0F;
+    } else if (scale == 1) {
+      for (size_t i = 0; i < values.size(); ++i) values[i] += addends[i];
+    } else {
+      for (size_t i = 0; i < values.size(); ++i) values[i] = std::fma(scale, values[i], addends[i]);
+    }
+  });
 }
 
 void finish(const Matrix& matrix, int expert, int first_row, float weight, Floats dots) {
-  const float global_scale = matrix.global_scale(expert);
-  for (float& dot : dots) dot = dot * global_scale * weight + 0.0F;  // as a bias of zero would, this clears -0's sign
-  if (matrix.bias.data == nullptr) return;
-  for (size_t i = 0; i < dots.size(); ++i) dots[i] += matrix.bias_at(expert, first_row + static_cast<int>(i));
+  with_widest_vectors([=, &matrix] {
+    const float global_scale = matrix.global_scale(expert);
+    for (float& dot : dots) dot = dot * global_scale * weight + 0.0F;  // as a bias of zero would, this clears -0's sign
+    if (matrix.bias.data == nullptr) return;
+    for (size_t i = 0; i < dots.size(); ++i) dots[i] += matrix.bias_at(expert, first_row + static_cast<int>(i));
+  });
 }
 
 // The formulas are those of Activation::operator(), whose call of exp() would keep the loops scalar.
 void activate(const Activation& activation, const float* gate, Floats up) {
-  if (activation.kind == WD_RELU2) {
-    const float limit = activation.limit;
-    for (float& value : up) {
-      const float kept = clamped(value, limit);
-      value = kept < 0 ? 0 : kept * kept;
+  with_widest_vectors([=] {
+    if (activation.kind == WD_RELU2) {
+      const float limit = activation.limit;
+      for (float& value : up) {
+        const float kept = clamped(value, limit);
+        value = kept < 0 ? 0 : kept * kept;
+      }
+    } else if (activation.kind == WD_SWIGLU) {
+      activate_gated(activation, gate, up, [alpha = activation.alpha](float value) { return alpha * value; });
+    } else {
+      activate_gated(activation, gate, up,
+                     [](float value) { return 1.5957691216057308F * (value + 0.044715F * value * value * value); });
     }
-  } else if (activation.kind == WD_SWIGLU) {
-    activate_gated(activation, gate, up, [alpha = activation.alpha](float value) { return alpha * value; });
-  } else {
-    activate_gated(activation, gate, up,
-                   [](float value) { return 1.5957691216057308F * (value + 0.044715F * value * value * value); });
-  }
+  });
 }
 
 }  // namespace wd::cpu

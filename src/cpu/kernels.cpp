@@ -6,28 +6,14 @@
 #include "base/error.h"
 
 namespace wd::cpu {
-namespace {
-
-InstructionSet best_of_processor() {
-#ifdef __x86_64__
-  // Each of these implies the rest of what its kernels are compiled for.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool has_avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-    return has_avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
-  }
-#endif
-  return InstructionSet::kPortable;
-}
-
-}  // namespace
 
 InstructionSet instruction_set(const wd_context& context) {
   const std::string_view tuning = context.tuning == nullptr ? "" : context.tuning;
   if (tuning == "simd=0") return InstructionSet::kPortable;
-  if (tuning == "simd=avx2") return std::min(InstructionSet::kAvx2, best_of_processor());
+  if (tuning == "simd=avx2") return std::min(InstructionSet::kAvx2, best_instruction_set());
   require(tuning.empty() || tuning == "simd=1" || tuning == "simd=avx512",
           "context.tuning is '{}'; the CPU back end takes only simd=0, simd=1, simd=avx2 or simd=avx512", tuning);
-  return best_of_processor();
+  return best_instruction_set();
 }
 
 Kernels choose_kernels([[maybe_unused]] InstructionSet set, [[maybe_unused]] wd_format format) {

@@ -38,6 +38,17 @@ struct Kernels {
 
 enum class InstructionSet { kPortable, kAvx2, kAvx512 };
 
+inline InstructionSet best_instruction_set() {
+#ifdef __x86_64__
+  // Each of these implies the rest of what its kernels are compiled for.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    return has_avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+  }
+#endif
+  return InstructionSet::kPortable;
+}
+
 // The best that this processor and context.tuning allow. Throws on tuning that the CPU back end does not know.
 InstructionSet instruction_set(const wd_context& context);
 Kernels choose_kernels(InstructionSet set, wd_format format);
