@@ -31,11 +31,23 @@ WD_AVX512_INLINE void multiply_panel(const Panel& panel, const Strip* inputs, Do
   WD_EACH(int i = 0; i < Inputs; ++i) { _mm_storeu_ps(&dots[i][row], _mm_loadu_ps(&dots[i][row]) + sums.sums(i)); }
 }
 
+// Codes to ask for while a panel is multiplied.
+struct Upcoming {
+  const uint8_t* codes;
+  int64_t row_stride;
+  int bytes;  // of each row
+};
+
 template <bool Scaled>
 WD_AVX512 [[gnu::noinline]] void multiply_inputs(const Panel& panel, const Stretch& stretch, int first_strip,
-                                                 Dots& dots, int row) {
+                                                 Upcoming upcoming, Dots& dots, int row) {
   const int count = static_cast<int>(stretch.tile.inputs.size());
-  for (int input = 0; input < count; input += kInputGroup) {
+  const int share = ceil_div(upcoming.bytes, ceil_div(count, kInputGroup));
+  int fetched = 0;
+  for (int input = 0, wanted = share; input < count; input += kInputGroup, wanted += share) {
+    for (; !Scaled && fetched < wanted; fetched += kLineBytes) {
+      WD_EACH(int r = 0; r < kRowGroup; ++r) __builtin_prefetch(upcoming.codes + r * upcoming.row_stride + fetched);
+    }
     const int members = std::min(kInputGroup, count - input);
     const Strip* group = stretch.inputs + input * stretch.places.size() + first_strip * members;
     if (members == kInputGroup) {
@@ -48,31 +60,44 @@ WD_AVX512 [[gnu::noinline]] void multiply_inputs(const Panel& panel, const Stret
   }
 }
 
+// Widens the panel of the rows from `row`, and asks for the first `early` strips of the next one.
+template <class Codec>
+WD_AVX512_INLINE void widen_panel(const Tile& tile, int row, std::span<const StripPlace> places, int early,
+                                  Panel& panel) {
+  const wd_dtype dtype = scale_dtype_of<Codec>(tile.matrix);
+  const int64_t ahead = kRowGroup * tile.matrix.weights.row_stride;
+  panel.strips = static_cast<int>(places.size());
+  for (int r = 0; r < kRowGroup; ++r) {
+    RowReader<Codec> reader;
+    reader.start(tile.matrix, tile.expert, row + r);
+    reader.prefetch_scales();
+    for (int strip = 0; const StripPlace& place : places) {
+      if (strip < early) reader.prefetch(place, ahead);
+      Strip weights;
+      reader.widen(place, weights);
+      WD_EACH(int part = 0; part < kParts; ++part) panel.weights[strip][r].parts[part] = weights.parts[part];
+      if constexpr (kScalesLanes<Codec>) panel.scales[strip][r] = reader.scales(place, dtype);
+      ++strip;
+    }
+  }
+}
+
 template <class Codec>
 WD_AVX512 void multiply_panels(const Stretch& stretch, Dots& dots) {
+  constexpr int kStripBytes = RowReader<Codec>::kVectors * kVectorBytes;
   const Tile& tile = stretch.tile;
-  const wd_dtype dtype = scale_dtype_of<Codec>(tile.matrix);
   const int64_t stride = tile.matrix.weights.row_stride;
   const int strips = static_cast<int>(stretch.places.size());
+  // Asking for a whole panel of BF16 at once would stall the core, so most of it is spread over the inputs.
+  const int early = Codec::kScaled ? kSliceStrips : tile.inputs.size() <= kMaxTileInputs / 2 ? 2 : 1;
   Panel panel;
-  for (int row = 0; row < tile.rows.end - tile.rows.begin; row += kRowGroup) {
+  for (int row = tile.rows.begin; row < tile.rows.end; row += kRowGroup) {
     for (int first = 0; first < strips; first += kSliceStrips) {
       const auto places = stretch.places.subspan(first, std::min(kSliceStrips, strips - first));
-      panel.strips = static_cast<int>(places.size());
-      RowReader<Codec> reader;
-      for (int r = 0; r < kRowGroup; ++r) {
-        reader.start(tile.matrix, tile.expert, tile.rows.begin + row + r);
-        reader.prefetch_scales();
-        for (int strip = 0; const StripPlace& place : places) {
-          reader.prefetch(place, kRowGroup * stride);
-          Strip weights;
-          reader.widen(place, weights);
-          WD_EACH(int part = 0; part < kParts; ++part) panel.weights[strip][r].parts[part] = weights.parts[part];
-          if constexpr (kScalesLanes<Codec>) panel.scales[strip][r] = reader.scales(place, dtype);
-          ++strip;
-        }
-      }
-      multiply_inputs<kScalesLanes<Codec>>(panel, stretch, first, dots, row);
+      widen_panel<Codec>(tile, row, places, early, panel);
+      const uint8_t* next = tile.matrix.weights.at(tile.expert, row + kRowGroup) + places[0].first_byte;
+      const Upcoming upcoming{next + early * kStripBytes, stride, std::max(0, panel.strips - early) * kStripBytes};
+      multiply_inputs<kScalesLanes<Codec>>(panel, stretch, first, upcoming, dots, row - tile.rows.begin);
     }
   }
 }

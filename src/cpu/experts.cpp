@@ -3,6 +3,7 @@
 // expert comes from memory once, and a token's sum has an order that depends on its own ids alone.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <span>
 
 #include "cpu/elementwise.h"
@@ -98,8 +99,11 @@ void run_experts(const ExpertsStep& step, const ExpertsScratch& scratch, const K
   const int tasks = threads * kTasksAThread;
   const Tiling neurons(step.experts.intermediate, ceil_div(tasks, std::max(1, groups)));
   parallel_for(threads, int64_t{groups} * neurons.count(), [&](int64_t task) {
-    passes.compute_neurons(passes.schedule.group(static_cast<int>(task / neurons.count())),
-                           neurons.rows(static_cast<int>(task % neurons.count())));
+    // An expert's groups take the same rows in turn, which are then still in the cache.
+    const Span own = passes.schedule.groups_of(passes.schedule.group(static_cast<int>(task / neurons.count())).expert);
+    const std::div_t place =
+        std::div(static_cast<int>(task - int64_t{own.begin} * neurons.count()), own.end - own.begin);
+    passes.compute_neurons(passes.schedule.group(own.begin + place.rem), neurons.rows(place.quot));
   });
   const Tiling outputs(step.experts.hidden, tasks);
   parallel_for(threads, outputs.count(),

@@ -34,6 +34,7 @@ class Schedule {
 
   [[nodiscard]] int groups() const { return first_groups_[experts_]; }
   [[nodiscard]] Group group(int index) const;  // by rising expert
+  [[nodiscard]] Span groups_of(int expert) const { return {first_groups_[expert], first_groups_[expert + 1]}; }
   [[nodiscard]] Pair pair(int place) const { return pairs_[place]; }
 
  private:
