@@ -9,6 +9,7 @@ import transformers
 from tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import cpu_prefill
 import trained_speed
 from warpdecode import quality
 
@@ -54,6 +55,17 @@ def test_the_speed_script_gives_a_row_for_each_format_and_prompt(model_folder, l
     with pytest.raises(SystemExit):
         trained_speed.main([*arguments, "1000000"])
     assert "--prompts must be from 1 to " in capsys.readouterr().err
+
+
+def test_the_prefill_script_times_torch_and_each_format(library_calls, capsys):
+    arguments = ["--formats", "bf16", "int4", "--tokens", "3", "70", "--repeats=1", "--shape", "64", "32", "4"]
+    rows = [cpu_prefill.LAYER, cpu_prefill.MATMULS, "bf16", "int4"]
+    assert {tokens: list(times) for tokens, times in cpu_prefill.main([*arguments, "2"]).items()} == {3: rows, 70: rows}
+    assert "| int4 | " in capsys.readouterr().out
+    assert library_calls
+    with pytest.raises(SystemExit):
+        cpu_prefill.main([*arguments, "5"])
+    assert "K at most E" in capsys.readouterr().err
 
 
 def without_code(page):

@@ -58,17 +58,17 @@ def test_the_hook_is_a_loading_option_and_keeps_the_weights_in_place(device, tmp
     assert addresses == [tensor.data_ptr() for tensor in model.parameters()]
 
 
-@pytest.mark.parametrize("avx2", [False, True])
+@pytest.mark.parametrize("suits", [False, True])
 @pytest.mark.parametrize("family", ["qwen2", "gpt-oss"])
-def test_prefill_is_the_hosts_own_only_on_a_cpu_that_suits_it(device, family, avx2, library_calls, monkeypatch):
-    monkeypatch.setattr("warpdecode.hf.experts.TORCH_IS_LIMITED_TO_AVX2", avx2)
+def test_prefill_is_the_hosts_own_only_on_a_cpu_that_suits_it(device, family, suits, library_calls, monkeypatch):
+    monkeypatch.setattr("warpdecode.hf.experts._TORCH_MAY_HAVE_BETTER_INSTRUCTIONS", suits)
     model, prompt = tiny_model(family, device), tokens(65, device)
     with torch.no_grad():
         expected = model(prompt).logits
         wd.accelerate(model)
         library_calls.clear()
         assert_same_logits(model(prompt).logits, expected)
-    assert bool(library_calls) == (prompt.is_cuda or avx2)
+    assert bool(library_calls) == (prompt.is_cuda or not suits)
 
 
 def test_training_gets_the_hosts_gradients():

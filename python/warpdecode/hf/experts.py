@@ -27,6 +27,9 @@ _SUFFIXES = ("", "_bias", "_scale_inv", "_activation_scale")
 _FP8_FORMATS = {(): "fp8-tensor", (128, 128): "fp8", (1, 32): "mxfp8"}
 _CPU_DECODE_TOKENS = 64
 TORCH_IS_LIMITED_TO_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot say
+_BOTH_USE_AVX512 = bool(_CPU.get("avx512_bf16") and _CPU.get("avx512_vbmi") and not _CPU.get("amx_bf16"))
+_TORCH_MAY_HAVE_BETTER_INSTRUCTIONS = not (TORCH_IS_LIMITED_TO_AVX2 or _BOTH_USE_AVX512)
 
 
 @functools.cache
@@ -183,7 +186,7 @@ def host_is_faster(experts: nn.Module, x: Tensor) -> bool:
     """torch's BF16 GEMM wins prefill with instructions that the library lacks. But its bits depend on the batch."""
     return (
         x.is_cpu
-        and not TORCH_IS_LIMITED_TO_AVX2
+        and _TORCH_MAY_HAVE_BETTER_INSTRUCTIONS
         and x.numel() > _CPU_DECODE_TOKENS * x.shape[-1]
         and not is_batch_invariant()
         and not is_packed(experts)
