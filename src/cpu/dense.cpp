@@ -68,7 +68,7 @@ struct Chunk {
     const Matrix& last = linear.matrices[linear.gated() ? 1 : matrix];
     Dots gates;
     Dots dots;
-    if (linear.gated()) kernels.multiply({linear.format, gate, 0, rows, inputs}, gates);
+    if (linear.gated()) kernels.multiply({linear.format, gate, 0, rows, inputs, &last}, gates);
     kernels.multiply({linear.format, last, 0, rows, inputs}, dots);
     const int column = linear.first_output(matrix) + rows.begin;
     for (int token = tokens.begin, i = 0; token < tokens.end; ++token, ++i) {

@@ -44,7 +44,8 @@ struct Passes {
     for (int i = 0; auto& input : inputs) input = step.x.row<uint16_t>(schedule.pair(group.places.begin + i++).token);
     Dots gate;
     Dots up;
-    if (gated) kernels.multiply({experts.format, experts.gate, group.expert, rows, inputs}, gate);
+    if (gated)
+      kernels.multiply({experts.format, experts.gate, group.expert, rows, inputs, &experts.up, group.expert}, gate);
     kernels.multiply({experts.format, experts.up, group.expert, rows, inputs}, up);
     for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
       const auto [token, slot] = schedule.pair(place);
@@ -57,14 +58,14 @@ struct Passes {
     }
   }
 
-  void add_outputs(Group group, Span rows, float* sums) const {
+  void add_outputs(Group group, int next_expert, Span rows, float* sums) const {
     const Matrix& down = step.experts.down;
     const size_t height = rows.end - rows.begin;
     Inputs storage;
     const std::span inputs(storage.data(), group.size());
     for (int i = 0; auto& input : inputs) input = scratch.neurons.row<uint16_t>(group.places.begin + i++);
     Dots dots;
-    kernels.multiply({step.experts.format, down, group.expert, rows, inputs}, dots);
+    kernels.multiply({step.experts.format, down, group.expert, rows, inputs, &down, next_expert}, dots);
     for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
       const auto [token, slot] = schedule.pair(place);
       const Floats values(dots[i].data(), height);
@@ -77,7 +78,9 @@ struct Passes {
     const size_t height = rows.end - rows.begin;
     float* sums = scratch.sums + int64_t{rows.begin} * step.tokens;
     std::fill_n(sums, height * step.tokens, 0.0F);
-    for (int group = 0; group < schedule.groups(); ++group) add_outputs(schedule.group(group), rows, sums);
+    for (int group = 0, groups = schedule.groups(); group < groups; ++group) {
+      add_outputs(schedule.group(group), schedule.group(std::min(group + 1, groups - 1)).expert, rows, sums);
+    }
     for (int token = 0; token < step.tokens; ++token, sums += height) {
       if (step.addend.data != nullptr) add_scaled(1, {step.addend.row<float>(token) + rows.begin, height}, sums);
       store(step.y, token, rows.begin, {sums, height});

@@ -23,6 +23,9 @@ struct Tile {
   int expert;
   Span rows;  // a multiple of kRowGroup
   std::span<const uint16_t* const> inputs;
+  // If known, whose same rows the thread takes next, so that their start can be on its way.
+  const Matrix* next_matrix = nullptr;
+  int next_expert = 0;
 };
 
 using Inputs = std::array<const uint16_t*, kMaxTileInputs>;
