@@ -1,7 +1,6 @@
 // A tile's dot products. The inputs are arranged on the stack, as many columns at a time as fit.
 //
-// The BF16 dot product takes subnormal operands and results for zero. Wherever that could show, AVX2 does the work
-// again.
+// The BF16 dot product takes subnormal operands and results for zero. Wherever that could show, AVX2 redoes the work.
 #ifdef __x86_64__
 
 #include <cmath>
@@ -31,6 +30,7 @@ WD_AVX512_INLINE uint16_t least_of(__m512i words) {
   return static_cast<uint16_t>(_mm_cvtsi128_si32(_mm_minpos_epu16(quarters)));
 }
 
+// `later` is another input, to ask for meanwhile.
 template <class Codec>
 WD_AVX512 void arrange_input(const uint16_t* x, Span columns, Strip* target, int stride, Sizes& sizes,
                              const uint16_t* later) {
@@ -104,8 +104,8 @@ WD_AVX512_INLINE bool has_less(const float* dots, int count, float bound) {
   return found != 0;
 }
 
-// Replaces each dot product that is NaN or under its input's bound, so the choice too depends on its row and input
-// alone.
+// Replaces only the dot products that fail their input's bound, so that the choice depends on no other row or input.
+// None passes a bound of NaN.
 [[gnu::noinline]] void redo(const Tile& tile, std::span<const int> which, const float* bounds, Dots& dots) {
   Inputs inputs;
   for (size_t i = 0; i < which.size(); ++i) inputs[i] = tile.inputs[which[i]];

@@ -5,7 +5,7 @@
 
 namespace wd::cpu::avx512 {
 
-constexpr int kAheadBytes = 3 * kPrefetchBytes;
+constexpr int kAheadBytes = 3 * kPrefetchBytes;  // these loops are the faster, so memory must start earlier
 
 template <class Codec, int Inputs>
 WD_AVX512_INLINE void stream_strip(const RowReader<Codec> (&rows)[kRowGroup], const StripPlace& place, wd_dtype dtype,
