@@ -65,7 +65,8 @@ def main(arguments: list[str] | None = None) -> dict[int, dict[str, float]]:
     for tokens in options.tokens:
         x = torch.randn(tokens, hidden).bfloat16()
         weights, ids = torch.rand(tokens, count).topk(top_k)
-        calls = {LAYER: functools.partial(stock, x, ids, weights.bfloat16()), MATMULS: matmuls_alone(stock, x, ids)}
+        calls: dict[str, Callable[[], object]] = {LAYER: functools.partial(stock, x, ids, weights.bfloat16())}
+        calls[MATMULS] = matmuls_alone(stock, x, ids)
         calls |= {format: functools.partial(experts, x, ids, weights) for format, experts in ours.items()}
         columns[tokens] = median_ms(calls, options.repeats)
     print("| ms, by tokens |", " | ".join(map(str, columns)), "|\n|---|" + "--:|" * len(columns))

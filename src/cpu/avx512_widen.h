@@ -45,7 +45,7 @@ struct Widener<Codec, Packed12Element> {
     }
     if ((normal[0] & normal[1]) == ~0U) [[likely]]
       return;
-    WD_EACH(int i = 0; i < kParts; ++i) weights.parts[i] = with_subnormals(weights.parts[i]);
+    WD_EACH(__m512i & part : weights.parts) part = with_subnormals(part);
   }
   WD_AVX512_INLINE static void arrange(Strip& inputs) {
     deal<4>(inputs.parts);
@@ -95,7 +95,7 @@ struct Widener<Codec, E4m3Element> {
   WD_AVX512_INLINE static void arrange(Strip& inputs) {
     deal<kParts>(inputs.parts);
     const __m512i order = load_512(&kLaneOrder<E4m3Element>);
-    WD_EACH(int i = 0; i < kParts; ++i) inputs.parts[i] = _mm512_permutexvar_epi32(order, inputs.parts[i]);
+    WD_EACH(__m512i & part : inputs.parts) part = _mm512_permutexvar_epi32(order, part);
   }
 
  private:
@@ -130,7 +130,7 @@ struct Widener<Codec, Element> {
   }
   WD_AVX512_INLINE static void arrange(Strip& inputs) {
     const __m512i order = _mm512_set4_epi32(0x0f0e0706, 0x0d0c0504, 0x0b0a0302, 0x09080100);
-    WD_EACH(int i = 0; i < kParts; ++i) inputs.parts[i] = _mm512_shuffle_epi8(inputs.parts[i], order);
+    WD_EACH(__m512i & part : inputs.parts) part = _mm512_shuffle_epi8(part, order);
     deal<kParts>(inputs.parts);
   }
 };
