@@ -68,7 +68,7 @@ struct Chunk {
     const Matrix& last = linear.matrices[linear.gated() ? 1 : matrix];
     Dots gates;
     Dots dots;
-    if (linear.gated()) kernels.multiply({linear.format, gate, 0, rows, inputs}, gates);
+    if (linear.gated()) kernels.multiply({linear.format, gate, 0, rows, inputs, &last}, gates);
     kernels.multiply({linear.format, last, 0, rows, inputs}, dots);
     const int column = linear.first_output(matrix) + rows.begin;
     for (int token = tokens.begin, i = 0; token < tokens.end; ++token, ++i) {
@@ -107,7 +107,7 @@ void run(const wd_context& context, const Input& input) {
 }
 
 void run(const wd_context& context, const LinearCall& call) {
-  const Kernels kernels = choose_kernels(uses_simd(context), call.linear.format);
+  const Kernels kernels = choose_kernels(instruction_set(context), call.linear.format);
   const LinearScratch scratch = LinearScratch::in(context.workspace, call.input.width);
   for_each_chunk(call, [&](const LinearCall& chunk) {
     parallel_for(context.threads, chunk.input.tokens, [&](int64_t token) {
