@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -44,8 +44,8 @@ QUANTIZATIONS: dict[str, dict[str, Any] | None] = {
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], port: int, vocabulary: int) -> None:
-        self.process, self.port, self.vocabulary = process, port, vocabulary
+    def __init__(self, process: subprocess.Popen[bytes], port: int, vocabulary: int, log: Path) -> None:
+        self.process, self.port, self.vocabulary, self.log = process, port, vocabulary, log
         self.plugin_line: str | None = None
         self._random = random.Random(0)
 
@@ -54,26 +54,29 @@ class Server:
         return self._random.choices(range(self.vocabulary), k=length)
 
     @contextlib.contextmanager
-    def _post(self, **request: Any) -> Iterator[http.client.HTTPResponse]:
-        body = json.dumps({"temperature": 0, "ignore_eos": True, "return_token_ids": True, **request})
+    def _post(self, path: str, request: dict[str, Any]) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE_SECONDS)) as connection:
-            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            connection.request("POST", path, json.dumps(request), {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 if response.status != HTTPStatus.OK:
                     raise RuntimeError(f"the server answered {response.status}: {response.read().decode()}")
                 yield response
 
+    def _ask(self, **request: Any) -> contextlib.AbstractContextManager[http.client.HTTPResponse]:
+        rule = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return self._post("/v1/completions", rule | request)
+
     def complete(self, prompts: list[list[int]], tokens: int) -> float:
         """Returns the seconds that it took."""
         start = time.perf_counter()
-        with self._post(prompt=prompts, max_tokens=tokens) as response:
+        with self._ask(prompt=prompts, max_tokens=tokens) as response:
             made = json.load(response)["usage"]["completion_tokens"]
         if made != tokens * len(prompts):
             raise RuntimeError(f"the server made {made} tokens, not {tokens * len(prompts)}")
         return time.perf_counter() - start
 
     def cancel(self, prompt: list[int], tokens: int) -> None:
-        with self._post(prompt=prompt, max_tokens=tokens, stream=True) as response:
+        with self._ask(prompt=prompt, max_tokens=tokens, stream=True) as response:
             response.readline()
 
     def memory_mib(self) -> dict[str, int]:
@@ -91,6 +94,19 @@ class Server:
             connection.request("GET", "/health")
             return connection.getresponse().status == HTTPStatus.OK
         return False
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not self.is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError("the server did not start")
+            time.sleep(0.2)
+
+    def said(self) -> str:
+        return self.log.read_text(errors="replace")
+
+
+Kind = TypeVar("Kind", bound=Server)
 
 
 def _save_config(folder: str, options: argparse.Namespace) -> Any:
@@ -118,29 +134,36 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def serve(name: str, options: argparse.Namespace) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "server.log")).open("wb") as output:
-        config, port = _save_config(folder, options), _free_port()
-        longest = max(options.prompt, options.long_prompt) + 2 * options.tokens + 8
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, "--skip-tokenizer-init"]
-        command += ["--host", HOST, "--port", str(port), "--max-model-len", str(longest)]
-        command += ["--load-format", "trained_scale", "--worker-extension-cls", "serving_weights.Extension"]
-        command += ["--additional-config", json.dumps(SERVERS[name]), *options.flags]
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=_environment(name))
-        server, deadline = Server(process, port, config.vocab_size), time.monotonic() + PATIENCE_SECONDS
+def running(kind: type[Kind], command: list[str], environment: dict[str, str], vocabulary: int) -> Iterator[Kind]:
+    """Runs the command on a free port, and shows the end of its log after any error."""
+    with tempfile.NamedTemporaryFile() as log:
+        port = _free_port()
+        command = [*command, "--host", HOST, "--port", str(port)]
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
+        server = kind(process, port, vocabulary, Path(log.name))
         try:
-            while not server.is_ready():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError("vllm serve did not start")
-                time.sleep(0.2)
-            said = re.search(r"warpdecode (runs|leaves|is off).*", log.read_text(errors="replace"))
-            server.plugin_line = said[0] if said else None
-            if (name != "stock") != ("runs" in (server.plugin_line or "")):
-                raise RuntimeError(f"the server is meant to be {name}, and the plugin said {server.plugin_line!r}")
             yield server
         except Exception:
-            print(*log.read_text(errors="replace").splitlines()[-60:], sep="\n", file=sys.stderr)
+            print(*server.said().splitlines()[-60:], sep="\n", file=sys.stderr)
             raise
         finally:
             process.terminate()
             process.wait()
+
+
+@contextlib.contextmanager
+def serve(name: str, options: argparse.Namespace) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        config = _save_config(folder, options)
+        longest = max(options.prompt, options.long_prompt) + 2 * options.tokens + 8
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, "--skip-tokenizer-init"]
+        command += ["--max-model-len", str(longest)]
+        command += ["--load-format", "trained_scale", "--worker-extension-cls", "serving_weights.Extension"]
+        command += ["--additional-config", json.dumps(SERVERS[name]), *options.flags]
+        with running(Server, command, _environment(name), config.vocab_size) as server:
+            server.wait()
+            said = re.search(r"warpdecode (runs|leaves|is off).*", server.said())
+            server.plugin_line = said[0] if said else None
+            if (name != "stock") != ("runs" in (server.plugin_line or "")):
+                raise RuntimeError(f"the server is meant to be {name}, and the plugin said {server.plugin_line!r}")
+            yield server
