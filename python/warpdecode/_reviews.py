@@ -10,13 +10,18 @@ import json
 from importlib import resources
 from typing import Any
 
+import torch
+
 from ._unfit import UnfitError, require
+
+_WITHOUT_GRADIENTS = torch.inference_mode()(lambda: None).__code__
 
 
 @functools.cache
 def digest_of(function: Any) -> str:
-    """Of its own code, so that a wrapper does not pass for what it wraps."""
+    """Of its own code, so that no wrapper but torch's for gradients passes for what it wraps."""
     try:
+        function = inspect.unwrap(function, stop=lambda wrapper: wrapper.__code__ is not _WITHOUT_GRADIENTS)
         return hashlib.sha256(inspect.getsource(function.__code__).encode()).hexdigest()[:12]
     except (AttributeError, OSError):
         return "no source"

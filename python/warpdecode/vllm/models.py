@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from vllm.model_executor.custom_op import op_registry_oot
 
 from .._unfit import UnfitError, require
-from . import block, experts, plan, step
+from . import block, experts, plan, repeats, step
 from .reviewed import reason_of, require_reviewed
 
 MODULES = {
@@ -52,6 +52,7 @@ class _WholeSteps:
         self._ranks = vllm_config.parallel_config.tensor_parallel_size
         self._warm: set[int] = set()
         self._takes_steps = False
+        self.whole_graphs: dict[int, bool] = {}  # for each size, whether all its full graphs hold the library's step
         self._runners = [module for module in self.model.modules() if isinstance(module, block.MoERunner)]
         for runner in self._runners:
             runner.is_reported_by_model = True
@@ -72,10 +73,10 @@ class _WholeSteps:
         self._takes_steps = not isinstance(found, str)
         steps = "runs whole decode steps" if self._takes_steps else f"leaves decode steps to vLLM ({found})"
         block.report(self._runners, steps)
+        if self._takes_steps:
+            repeats.watch_runners()
 
     def _step(self, input_ids: Tensor | None, positions: Tensor, inputs_embeds: Tensor | None) -> Tensor | None:
-        if not self._takes_steps or torch.compiler.is_compiling() or not is_forward_context_available():
-            return None
         context, tokens = get_forward_context(), len(positions)
         # A piecewise graph serves any batch of its size, and vLLM warms it up by a call with no graph. So with graphs
         # on, such a call is vLLM's. The first of each size warms the library up too, and its result is dropped.
@@ -97,9 +98,12 @@ class _WholeSteps:
         inputs_embeds: Tensor | None = None,
         **rest: Any,
     ) -> Any:
-        hidden = None if rest else self._step(input_ids, positions, inputs_embeds)
-        if hidden is not None:
-            return hidden
+        if self._takes_steps and not torch.compiler.is_compiling() and is_forward_context_available():
+            hidden, tokens = None if rest else self._step(input_ids, positions, inputs_embeds), len(positions)
+            if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.FULL:
+                self.whole_graphs[tokens] = hidden is not None and self.whole_graphs.get(tokens, True)
+            if hidden is not None:
+                return hidden
         return super().forward(input_ids, positions, intermediate_tensors, inputs_embeds, **rest)  # type: ignore[misc]
 
 

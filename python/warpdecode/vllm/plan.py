@@ -28,15 +28,10 @@ class Family:
     router: str = "gate"
 
 
-class Rotary(NamedTuple):
-    cos: Tensor
-    sin: Tensor
-
-
 class Plan(NamedTuple):
     layers: list[Layer]
     caches: list[Any]  # each layer's Attention, which holds its cache
-    rotaries: list[Rotary | tuple[None, None]]
+    rotaries: list[Any]  # each layer's RoPE module, or None
     embedding_scale: float
     last_scale: float  # of the last MLP's result
     norm: tuple[Tensor, float]
@@ -77,14 +72,14 @@ def _gains(module: Any, ranks: int) -> tuple[Tensor | None, Tensor | None, float
     return q_gain, k_gain, epsilon
 
 
-def _rotary(module: Any) -> tuple[Rotary | tuple[None, None], bool]:
-    """The tables, and whether a pair's values lie side by side."""
+def _rotary(module: Any) -> tuple[Any, bool]:
+    """The module, and whether a pair's values lie side by side."""
     if not hasattr(module, "rotary_emb"):
-        return (None, None), False
+        return None, False
     rope = module.rotary_emb
     require_plain(rope, "forward_native")
     require(rope.rotary_dim % ROTARY_MULTIPLE == 0, "RoPE's width is not a multiple of 16")
-    return Rotary(*rope.cos_sin_cache.chunk(2, -1)), not rope.is_neox_style
+    return rope, not rope.is_neox_style
 
 
 def _require_cache(attention: Any) -> None:
@@ -137,13 +132,13 @@ def read(body: Any, family: Family, ranks: int) -> Plan:
         format, outward = dense.matrix(module.o_proj)
         output = _launch(format, [outward], [], scale=scale)
 
-        (q_gain, k_gain, epsilon), (tables, interleaved) = _gains(module, ranks), _rotary(module)
+        (q_gain, k_gain, epsilon), (rope, interleaved) = _gains(module, ranks), _rotary(module)
         options = AttentionOptions(
             attention.impl.scale, attention.sliding_window, epsilon, interleaved, read_early=True
         )
         weights = q_gain, k_gain, attention.impl.sinks
         layers.append(Layer([qkv], attention.num_kv_heads, attention.head_size, options, weights, output, mlp))
         caches.append(attention)
-        rotaries.append(tables)
+        rotaries.append(rope)
         x_scale = scale
     return Plan(layers, caches, rotaries, getattr(body, "embedding_multiplier", 1.0), x_scale, _norm(body.norm))

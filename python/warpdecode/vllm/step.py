@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
 
@@ -27,6 +28,20 @@ def is_decode(context: Any, tokens: int) -> bool:
     return tokens <= _MOST_TOKENS and isinstance(batches, dict) and bool(batches) and all(map(fits, batches.values()))
 
 
+def _angles(rope: Any) -> Sequence[Tensor | None]:
+    """Cos and sin, as they were before vLLM rounded them to BF16. A warm-up makes them, so no graph does."""
+    if rope is None:
+        return None, None
+    if not hasattr(rope, "unrounded_angles"):
+        table = rope.cos_sin_cache
+        with table.device:
+            unrounded = rope._compute_cos_sin_cache()
+        is_better = unrounded.dtype != table.dtype and torch.equal(unrounded.to(table.dtype), table)
+        rope.unrounded_angles = (unrounded if is_better else table).chunk(2, -1)
+    angles: Sequence[Tensor] = rope.unrounded_angles
+    return angles
+
+
 def run(plan: Plan, context: Any, embeddings: Tensor, positions: Tensor, ranks: int) -> Tensor:
     """Returns the hidden states that the head takes."""
     batches = [context.attn_metadata[cache.layer_name] for cache in plan.caches]
@@ -37,7 +52,7 @@ def run(plan: Plan, context: Any, embeddings: Tensor, positions: Tensor, ranks: 
     def attend(index: int, qkv: Sequence[Tensor]) -> Tensor:
         layer, batch = plan.layers[index], batches[index]
         keys, values = plan.caches[index].kv_cache.chunk(2, -1)
-        cos, sin = plan.rotaries[index]
+        cos, sin = _angles(plan.rotaries[index])
         rest = None, cos, sin, positions, *layer.attention_weights, batch.block_table
         return attention(qkv[0], qkv[1], qkv[2], keys, values, lengths[id(batch)], layer.attention, *rest)
 

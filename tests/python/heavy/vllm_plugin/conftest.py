@@ -50,6 +50,21 @@ def said():
 
 
 @pytest.fixture
+def repeats(monkeypatch):
+    """The size of each batch whose inputs were reused."""
+    from warpdecode.vllm.repeats import Repeats
+
+    sizes, repeat = [], Repeats._repeat
+
+    def record(self, scheduled):
+        sizes.append(scheduled.total_num_scheduled_tokens)
+        repeat(self, scheduled)
+
+    monkeypatch.setattr(Repeats, "_repeat", record)
+    return sizes
+
+
+@pytest.fixture
 def config(tmp_path, monkeypatch):
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config

@@ -112,3 +112,28 @@ def assert_close_to(model, results, engine_results=None):
     print(f"{len(served)} tokens: a median error of {served.median():.4f}, against {stock.median():.4f}")
     assert served.median() <= stock.median()
     assert (served > 3 * stock.clamp(min=stock.median())).float().mean() <= 0.15
+
+
+def _prepare_every_step(worker):
+    del worker.model_runner.execute_model
+
+
+def repeated_and_afresh(llm):
+    """The same answers with repeated steps and without. They cross pages and a window, and each samples its own way."""
+    prompts = [{"prompt_token_ids": list(range(3, length))} for length in (17, 8, 30)]
+    rules = [
+        SamplingParams(**rule, seed=1, ignore_eos=True, logprobs=3, detokenize=False)
+        for rule in (
+            {"max_tokens": 40, "temperature": 2, "presence_penalty": 0.5, "repetition_penalty": 1.3},
+            {"max_tokens": 9, "temperature": 0, "prompt_logprobs": 1},
+            {"max_tokens": 22, "temperature": 1.5, "min_p": 0.05, "logit_bias": {7: 1}},
+        )
+    ]
+
+    def answers():
+        found = llm.generate(prompts, rules, use_tqdm=False)
+        return [(one.prompt_logprobs, one.outputs[0].token_ids, one.outputs[0].logprobs) for one in found]
+
+    repeated = answers()
+    llm.collective_rpc(_prepare_every_step)
+    return repeated, answers()

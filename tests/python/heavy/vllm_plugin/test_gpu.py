@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from engines import assert_close_to, engine, generate, save
+from engines import assert_close_to, engine, generate, repeated_and_afresh, save
 
 from warpdecode.vllm import long_batches, step
 
@@ -80,6 +80,15 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
     """These are vLLM's defaults. In FP8 the projections are quantised too, as in the released checkpoints."""
     assert_no_further_than_stock(save(tmp_path, family, format, format), tmp_path, compilation_config=COMPILED)
     assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_a_repeated_step_has_the_bits_of_one_that_vllm_prepares(family, tmp_path, repeats):
+    save(tmp_path, family, "mxfp4")
+    with engine(tmp_path, GRAPHS, **SIZES, enable_prefix_caching=False) as llm:
+        repeated, afresh = repeated_and_afresh(llm)
+    assert repeated == afresh
+    assert len(repeats) > 30
 
 
 @pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])

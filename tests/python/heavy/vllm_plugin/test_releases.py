@@ -24,7 +24,8 @@ def test_what_the_plugin_stands_in_for_has_been_reviewed():
     others = ("cohere2_moe", "deepseek_v2", "ernie45_moe", "hy_v3", "llama", "step3p5")
     for name in [*models.MODULES.values(), *(f"vllm.model_executor.models.{other}" for other in others)]:
         importlib.import_module(name)
-    importlib.import_module("vllm.v1.attention.backends.triton_attn")
+    for name in ("attention.backends.triton_attn", "worker.gpu.model_runner", "worker.gpu.model_states.default"):
+        importlib.import_module(f"vllm.v1.{name}")
     found = {}
     for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
         for name in reviewed.DIGESTS:
