@@ -56,9 +56,9 @@ def repeats(monkeypatch):
 
     sizes, repeat = [], Repeats._repeat
 
-    def record(self, scheduled):
+    def record(self, scheduled, batch):
         sizes.append(scheduled.total_num_scheduled_tokens)
-        repeat(self, scheduled)
+        repeat(self, scheduled, batch)
 
     monkeypatch.setattr(Repeats, "_repeat", record)
     return sizes

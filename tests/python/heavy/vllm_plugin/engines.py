@@ -115,25 +115,26 @@ def assert_close_to(model, results, engine_results=None):
 
 
 def _prepare_every_step(worker):
-    del worker.model_runner.execute_model
+    from warpdecode.vllm import repeats
+
+    repeats.detach(worker.model_runner)
 
 
 def repeated_and_afresh(llm):
     """The same answers with repeated steps and without. They cross pages and a window, and each samples its own way."""
     prompts = [{"prompt_token_ids": list(range(3, length))} for length in (17, 8, 30)]
-    rules = [
-        SamplingParams(**rule, seed=1, ignore_eos=True, logprobs=3, detokenize=False)
-        for rule in (
-            {"max_tokens": 40, "temperature": 2, "presence_penalty": 0.5, "repetition_penalty": 1.3},
-            {"max_tokens": 9, "temperature": 0, "prompt_logprobs": 1},
-            {"max_tokens": 22, "temperature": 1.5, "min_p": 0.05, "logit_bias": {7: 1}},
-        )
-    ]
+    elaborate = (
+        {"max_tokens": 24, "temperature": 2, "presence_penalty": 0.5, "repetition_penalty": 1.3, "logprobs": 3},
+        {"max_tokens": 9, "temperature": 0, "prompt_logprobs": 1},
+        {"max_tokens": 16, "temperature": 1.5, "min_p": 0.05, "logit_bias": {7: 1}, "logprobs": 3},
+    )
+    plain = [{"max_tokens": tokens, "temperature": heat} for tokens, heat in ((24, 1), (9, 0), (16, 0.7))]
 
-    def answers():
+    def answers(rules):
+        rules = [SamplingParams(**rule, seed=1, ignore_eos=True, detokenize=False) for rule in rules]
         found = llm.generate(prompts, rules, use_tqdm=False)
         return [(one.prompt_logprobs, one.outputs[0].token_ids, one.outputs[0].logprobs) for one in found]
 
-    repeated = answers()
+    repeated = answers(elaborate), answers(plain)
     llm.collective_rpc(_prepare_every_step)
-    return repeated, answers()
+    return repeated, (answers(elaborate), answers(plain))

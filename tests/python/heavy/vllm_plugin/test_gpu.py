@@ -8,6 +8,7 @@ import pytest
 import torch
 from engines import assert_close_to, engine, generate, repeated_and_afresh, save
 
+from warpdecode.vllm import captured as captured_work
 from warpdecode.vllm import long_batches, step
 
 SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
@@ -83,12 +84,15 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
-def test_a_repeated_step_has_the_bits_of_one_that_vllm_prepares(family, tmp_path, repeats):
+def test_a_repeated_step_has_the_bits_of_one_that_vllm_prepares(family, tmp_path, monkeypatch, repeats):
+    graphs, capture = [], captured_work._Recorder.capture
+    monkeypatch.setattr(captured_work._Recorder, "capture", lambda *call: graphs.append(1) or capture(*call))
     save(tmp_path, family, "mxfp4")
     with engine(tmp_path, GRAPHS, **SIZES, enable_prefix_caching=False) as llm:
         repeated, afresh = repeated_and_afresh(llm)
     assert repeated == afresh
     assert len(repeats) > 30
+    assert len(graphs) >= 9, "each of six batches has one for its inputs, and three have one for their sampler"
 
 
 @pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])
