@@ -74,6 +74,7 @@ def _expert_inputs(model: Any, output: Any) -> list[tuple[Tensor, Tensor, Tensor
     seen: list[Any] = []
     layers = model.model.layers
     hooks = [layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)) for layer in layers]
+    torch.cuda.empty_cache()  # long prompts leave the allocator's free memory in pieces
     model(output.sequences[:, -1:], past_key_values=output.past_key_values)
     for hook in hooks:
         hook.remove()

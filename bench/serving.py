@@ -21,6 +21,7 @@ from serving_server import QUANTIZATIONS, SERVERS, Server, serve
 
 SETTLING_TOKENS = 8
 NOISY_BATCH = 8  # up to here a call is short enough for the server's jitter to show
+LARGE_REPEATS = 3  # beyond it, enough to outvote a call in which vLLM compiles a kernel
 Row = dict[str, Any]
 
 
@@ -31,7 +32,7 @@ def step_ms(server: Server, batch: int, options: argparse.Namespace) -> float:
         return server.complete([server.prompt(options.prompt) for _ in range(batch)], tokens)
 
     seconds(SETTLING_TOKENS)
-    repeats = options.repeats if batch <= NOISY_BATCH else 1
+    repeats = options.repeats if batch <= NOISY_BATCH else min(options.repeats, LARGE_REPEATS)
     gaps = [seconds(SETTLING_TOKENS + options.tokens) - seconds(SETTLING_TOKENS) for _ in range(repeats)]
     return 1e3 * statistics.median(gaps) / options.tokens
 

@@ -124,6 +124,7 @@ def test_families_that_keep_their_own_attention(family, tmp_path, said):
 def test_settings(options, tmp_path, said):
     if "speculative_config" in options:
         options = {"speculative_config": options["speculative_config"] | {"model": str(tmp_path)}}
+        options["max_num_batched_tokens"] = 2048  # with a draft model, stock's MoE workspace fails on a full batch
     assert_no_further_than_stock(save(tmp_path, "qwen3"), tmp_path, **options)
     assert said[0].startswith("warpdecode runs whole MoE blocks")
 
