@@ -18,10 +18,10 @@ class _Recorder:
 
     def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Not by `torch.cuda.graph`, which would wait for the GPU and empty the allocator's cache."""
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
         with torch.cuda.stream(self._stream):
             torch.cuda.current_blas_handle()
-            graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
