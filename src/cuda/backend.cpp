@@ -1,5 +1,7 @@
 #include "ops/moe/backend.h"
 
+#include <utility>
+
 #include "cuda/experts/launch.h"
 #include "cuda/experts/tuning_table.h"
 #include "cuda/plan.h"
@@ -7,6 +9,7 @@
 #include "cuda/router/split.h"
 #include "cuda/runtime/check.h"
 #include "cuda/runtime/device.h"
+#include "cuda/runtime/graph_place.h"
 
 namespace wd::cuda {
 namespace {
@@ -27,9 +30,15 @@ CallPlan plan_on(const Launcher& launcher, const wd_context& context, const Bloc
 // Launches what the plan says.
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(Launcher& launcher, const CallPlan& plan) : launcher_(launcher), plan_(plan) {}
+  CudaBackend(Launcher& launcher, const CallPlan& plan, const wd_context& context, bool may_branch)
+      : launcher_(launcher), plan_(plan), context_(context) {
+    if (may_branch) start_ = GraphPlace::of(context.stream);
+  }
 
-  void convert(const ConvertStep& step) override { launch_convert(launcher_, step); }
+  void convert(const ConvertStep& step) override {
+    launch_convert(launcher_, step);
+    start_.reset();
+  }
   void linear(const LinearStep& step) override { launch_linear(launcher_, step); }
   void select(const SelectStep& step) override { launch_select(launcher_, step); }
 
@@ -51,11 +60,45 @@ class CudaBackend final : public Backend {
     const auto* shared_groups = shared ? plan_of<GroupedPlan>(*shared, ExpertSet::kShared) : nullptr;
     if (routed_groups != nullptr && shared_groups != nullptr)
       return launch_side_by_side(launcher_, routed, *routed_groups, *shared, *shared_groups, workspace);
+    const std::optional<GraphPlace> start = std::exchange(start_, std::nullopt);
+    // With its weight on the input, a gated shared expert would need the router from its first kernel on.
+    if (start && shared && !shared->experts.weight_on_input) {
+      if (const auto* tiles = plan_of<TilePlan>(*shared, ExpertSet::kShared))
+        return run_on_two_branches(*start, routed, *shared, *tiles, workspace);
+    }
     if (shared) run(*shared, ExpertSet::kShared, workspace);
     run(routed, ExpertSet::kRouted, workspace);
   }
 
  private:
+  // In a graph the shared expert need not wait for the router, and only the routed experts' last kernel waits for it.
+  void run_on_two_branches(const GraphPlace& start, const ExpertsStep& routed, const ExpertsStep& shared,
+                           const TilePlan& shared_tiles, Workspace& workspace) {
+    const GraphPlace routing = start.latest();
+    const ExpertsStep shared_step = with_neurons(shared, workspace);
+    start.go_back();
+    Launcher beside(context_);
+    launch_gate_up(beside, shared_step, shared_tiles);
+    if (shared.routing_weights.data != nullptr) {
+      // Down reads the gate before it waits, so it must not start early.
+      routing.join();
+      beside.wait_in_full();
+    }
+    launch_down(beside, shared_step, shared_tiles);
+    const GraphPlace addend = start.latest();
+
+    routing.go_back();
+    const auto* routed_tiles = plan_of<TilePlan>(routed, ExpertSet::kRouted);
+    if (routed_tiles == nullptr) {
+      addend.join();
+      return run(routed, ExpertSet::kRouted, workspace);
+    }
+    const ExpertsStep routed_step = with_neurons(routed, workspace);
+    launch_gate_up(launcher_, routed_step, *routed_tiles);
+    addend.join();
+    launch_down(launcher_, routed_step, *routed_tiles);
+  }
+
   template <class Plan>
   [[nodiscard]] const Plan* plan_of(const ExpertsStep& step, ExpertSet set) const {
     return std::get_if<Plan>(&plan_.for_tokens(step.tokens).of(set).kernels);
@@ -68,6 +111,8 @@ class CudaBackend final : public Backend {
 
   Launcher& launcher_;
   const CallPlan& plan_;
+  const wd_context& context_;
+  std::optional<GraphPlace> start_;  // of the call, while the shared expert could start there
 };
 
 void check_pointers(const Experts& experts, const ExpertsNames& names) {
@@ -108,8 +153,9 @@ PlanSummary plan_block(const wd_context& context, const Block& block, int64_t to
 void run_block(const wd_context& context, const Block& block, const Batch& batch) {
   Launcher launcher(context);
   const CallPlan plan = plan_on(launcher, context, block, batch.tokens, batch.top_k);
-  if (!capturing(context)) check_pointers(context, block, batch);
-  CudaBackend backend(launcher, plan);
+  const bool captured = capturing(context);
+  if (!captured) check_pointers(context, block, batch);
+  CudaBackend backend(launcher, plan, context, captured && block.shared);
   wd::run_block(backend, block, batch, plan.chunk.tokens, context.workspace);
 }
 

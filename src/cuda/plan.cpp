@@ -23,16 +23,19 @@ size_t chunk_bytes(const Block& block, int tokens, int top_k, const ExpertsBytes
   return bytes;
 }
 
-size_t large_chunk_bytes(const Block& block, int tokens, int top_k) {
+size_t large_chunk_bytes(const Block& block, int tokens, int top_k, Design design) {
   return chunk_bytes(block, tokens, top_k,
-                     [](const ExpertsStep& step, ExpertSet) { return scratch_bytes(Design::kGrouped, step); });
+                     [&](const ExpertsStep& step, ExpertSet) { return scratch_bytes(design, step); });
 }
 
-// The most tokens, of those given, that the grouped design takes in that many bytes. A decode chunk always fits.
-int largest_chunk(const Block& block, int64_t tokens, int top_k, size_t bytes) {
-  const auto fits = [&](int count) { return large_chunk_bytes(block, count, top_k) <= bytes; };
+// The most tokens, of those given, that the ring or grouped design takes in that many bytes. A decode chunk always
+// fits.
+int largest_chunk(const Block& block, int64_t tokens, int top_k, Design design, size_t bytes) {
+  const auto fits = [&](int count) { return large_chunk_bytes(block, count, top_k, design) <= bytes; };
+  const int limit =
+      design == Design::kRing && block.experts ? most_ring_tokens(*block.experts, top_k) : kMostLargeChunkTokens;
   int fewest = static_cast<int>(std::min<int64_t>(tokens, decode_chunk_tokens(top_k)));
-  int most = static_cast<int>(std::min<int64_t>(tokens, kMostLargeChunkTokens));
+  int most = static_cast<int>(std::min<int64_t>(tokens, limit));
   while (fewest < most) {
     const int middle = most - (most - fewest) / 2;
     fits(middle) ? fewest = middle : most = middle - 1;
@@ -40,34 +43,36 @@ int largest_chunk(const Block& block, int64_t tokens, int top_k, size_t bytes) {
   return most;
 }
 
-ChunkPlan plan_chunk(const BlockCall& call, int tokens, bool grouped, const GpuFacts& gpu) {
+ChunkPlan plan_chunk(const BlockCall& call, int tokens, std::optional<Design> design, const GpuFacts& gpu) {
   const auto plan = [&](const std::optional<Experts>& experts, int top_k) -> std::optional<ExpertsPlan> {
     if (!experts) return std::nullopt;
     const ExpertsStep step = step_of(*experts, tokens, top_k);
     Wishes wishes = call.wishes_for(step);
-    if (grouped) wishes.kernel = WD_KERNEL_GROUPED;
+    if (design == Design::kGrouped) wishes.kernel = WD_KERNEL_GROUPED;
+    if (design == Design::kRing) wishes.tuning.ring = 1;
     return plan_experts(step, gpu, wishes);
   };
   return {tokens, plan(call.block.experts, call.top_k), plan(call.block.shared, 1)};
 }
 
-// A large batch is grouped in all of its chunks, so its bits do not depend on how the workspace cuts it.
-bool is_large(const BlockCall& call) {
-  if (call.tokens <= decode_chunk_tokens(call.top_k)) return false;
-  return !call.block.experts ||
-         takes_large_chunks(call.wishes_for(step_of(*call.block.experts, kMostLargeChunkTokens, call.top_k)));
+// A large batch has one design in all of its chunks, so its bits do not depend on how the workspace cuts it.
+std::optional<Design> design_if_large(const BlockCall& call, const GpuFacts& gpu) {
+  if (call.tokens <= decode_chunk_tokens(call.top_k)) return std::nullopt;
+  const Wishes wishes =
+      call.block.experts ? call.wishes_for(step_of(*call.block.experts, kMostLargeChunkTokens, call.top_k)) : Wishes{};
+  return design_for_large_batch(call.block, call.tokens, call.top_k, gpu, wishes);
 }
 
 }  // namespace
 
 CallPlan plan_call(const BlockCall& call, const GpuFacts& gpu) {
-  const bool large = is_large(call);
+  const std::optional<Design> large = design_if_large(call, gpu);
   int64_t tokens = std::min<int64_t>(call.tokens, decode_chunk_tokens(call.top_k));
   if (large) {
     // Every chunk reads the experts again, so there are as few as fit, and none is left tiny.
     const size_t room = std::min(call.workspace_bytes, kMostLargeChunkBytes);
-    tokens =
-        ceil_div(call.tokens, ceil_div<int64_t>(call.tokens, largest_chunk(call.block, call.tokens, call.top_k, room)));
+    const int most = largest_chunk(call.block, call.tokens, call.top_k, *large, room);
+    tokens = ceil_div(call.tokens, ceil_div<int64_t>(call.tokens, most));
   }
   CallPlan plan{
       .chunk = plan_chunk(call, static_cast<int>(tokens), large, gpu), .last_chunk = {}, .workspace_bytes = 0};
@@ -87,8 +92,11 @@ size_t most_workspace_bytes(const Block& block, int64_t tokens, int top_k) {
     return std::max(scratch_bytes(Design::kRing, step), scratch_bytes(Design::kGrouped, step));
   };
   const auto decode_tokens = static_cast<int>(std::min<int64_t>(tokens, decode_chunk_tokens(top_k)));
-  return std::max(chunk_bytes(block, decode_tokens, top_k, any_design),
-                  large_chunk_bytes(block, largest_chunk(block, tokens, top_k, kMostLargeChunkBytes), top_k));
+  const auto largest = [&](Design design) {
+    return large_chunk_bytes(block, largest_chunk(block, tokens, top_k, design, kMostLargeChunkBytes), top_k, design);
+  };
+  return std::max(
+      {chunk_bytes(block, decode_tokens, top_k, any_design), largest(Design::kRing), largest(Design::kGrouped)});
 }
 
 }  // namespace wd

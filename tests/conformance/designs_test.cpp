@@ -58,7 +58,7 @@ TEST_P(Ring, NeitherTheBatchNorALaunchParameterChangesABit) {
   Random random(format() + 1);
   for (int round = 0; round < 8; ++round) {
     const Layer layer(random_spec(format(), random));
-    const int count = one_of(random, std::array{1, 2, 5, 13, 24, 64});
+    const int count = one_of(random, std::array{1, 2, 5, 13, 24, 64, 150});
     const Tokens want = check(layer, {.count = count, .top_k = 1 + random.below(4), .y_dtype = WD_F32});
     for (int trial = 0; trial < 4; ++trial) {
       const std::string tuning = random_ring_tuning(random);
@@ -106,20 +106,37 @@ TEST_P(Ring, ClaimsChangeNoBit) {
   }
 }
 
+// The largest tables of experts, whose last pairs fall on one expert. A token's bits are those of a decode step.
+TEST_P(Ring, OneLaunchTakesThousandsOfPairs) {
+  for (const auto& [experts, count] : {std::pair{512, 512}, {1024, 256}}) {
+    const Runner runner(variant(),
+                        Layer(ExpertsSpec{.format = format(), .experts = experts, .hidden = 32, .intermediate = 32}));
+    const Tokens all = random_tokens(runner.layer, {.count = count, .top_k = 8, .y_dtype = WD_F32});
+    for (int token = count / 4; token < count; ++token) all.set_ids(token, std::vector<int64_t>(8, experts - 2));
+    const wd_plan plan = Call(runner, all).plan();
+    EXPECT_EQ(plan.chunk_tokens, plan.unmet == nullptr ? count : 64);
+    check(runner, all);
+    const std::vector<int> sample{0, count / 5, count - 1};
+    const Tokens some = pick(all, sample);
+    runner.run(some);
+    expect_pass(compare_bits(some, all, sample), describe(runner.layer, some));
+  }
+}
+
 // Expert e has kPairs[e] of the pairs: none, each width of the main loop with or without a tail, and several groups.
 TEST_P(Grouped, EveryWidthOfGroupGivesAPairTheSameBits) {
   constexpr std::array kPairs{0, 1, 16, 17, 41, 64, 65, 96, 97, 128, 129, 150, 0, 171, 192, 193, 531};
   Random random(format() + 1);
   for (int round = 0; round < 3; ++round) {
     ExpertsSpec spec = random_spec(format(), random);
-    spec.experts = kPairs.size();
+    spec.experts = round == 1 ? 32 : kPairs.size();  // idle ones bring the mean down to the narrow build's
     spec.hidden = std::min(spec.hidden, 608) + 8 * round;
     spec.intermediate = std::min(spec.intermediate, 608) + 8 * (2 - round);
     const Runner runner(variant(), Layer(spec));
     const Tokens all = random_tokens(
         runner.layer, {.count = std::reduce(kPairs.begin(), kPairs.end()), .top_k = 1, .y_dtype = WD_F32});
     std::vector<int> sample;
-    for (int expert = 0, token = 0; expert < spec.experts; ++expert) {
+    for (int expert = 0, token = 0; expert < std::ssize(kPairs); ++expert) {
       for (int i = 0; i < kPairs.at(expert); ++i) all.set_ids(token++, {expert});
       if (kPairs.at(expert) != 0) sample.push_back(token - 1 - random.below(kPairs.at(expert)));
     }

@@ -215,6 +215,27 @@ TEST_P(Formulas, ScalesAreUsedAsStored) {
   }
 }
 
+// The grouped kernels carry a row's sums from one scale to the next, as their ratio.
+TEST_P(Formulas, ARowsScalesMayBeZeroOrFarApart) {
+  const std::vector<float> rising{0, 0x1p-130F, 0x1p-70F, 1, 0, 0x1p-30F, -0x1p20F, 0x1p-100F};
+  const std::vector<float> falling{0x1p100F, 0x1p60F, 0x1p50F, 0x1p-10F, 0, 0, 1, 0x1p61F};
+  const TestExperts experts = probe({.format = WD_FORMAT_FP8_BLOCK, .experts = 2, .hidden = 1024}, &TestExperts::down);
+  const Layer layer(experts);
+  const Tokens tokens = blank_tokens(layer, 16);
+  Table want(16, std::vector<double>(1024));
+  for (int token = 0; token < 16; ++token) {
+    const int block = token / 2;
+    const float scale = (token % 2 == 0 ? rising : falling)[block];
+    const float x = token % 2 == 0 ? 0x1p50F : 1;
+    experts.down.set_code(token % 2, 0, 128 * block, code_of(WD_FORMAT_FP8_BLOCK, 3));
+    experts.down.set_scale(token % 2, 0, block, scale);
+    tokens.x.store(token, 128 * block, x);
+    want[token][0] = 3.0 * scale * x;
+  }
+  Runner(variant(), layer).run(tokens);
+  expect_pass(compare_exact(outputs_of(tokens), want), "block = token / 2");
+}
+
 struct Neuron {
   float gate;
   float up;

@@ -29,7 +29,7 @@ TEST_P(Sanitizer, UngatedSliceWithNarrowRows) {
 TEST_P(Sanitizer, WholeSteps) {
   const Layer layer(
       ExpertsSpec{.format = format(), .experts = 3, .hidden = 672, .intermediate = 96, .bias_dtype = WD_BF16});
-  for (const int count : {1, 20, 32, 56}) check(layer, {.count = count, .top_k = 2}, Fence::kExact);
+  for (const int count : {1, 20, 32, 80}) check(layer, {.count = count, .top_k = 2}, Fence::kExact);
   check(Layer(ExpertsSpec{.format = format(), .experts = 2, .hidden = 32, .intermediate = 288}), {.count = 1},
         Fence::kExact);
 }

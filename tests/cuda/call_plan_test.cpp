@@ -62,6 +62,23 @@ TEST(CallPlan, OtherwiseLongStepsTakeTheRing) {
   EXPECT_EQ(first_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 192, 128, 8), {}), 1);
 }
 
+TEST(CallPlan, TheRingGoesOnWhileExpertsHaveFewPairs) {
+  const auto last_on_ring = [](const ExpertsStep& step, const Wishes& wishes = {}, const GpuFacts& gpu = kH100) {
+    int tokens = 65;
+    while (plan_for(block_of(step), tokens, step.top_k, wishes, gpu).chunk.of(ExpertSet::kRouted).design() ==
+           Design::kRing)
+      ++tokens;
+    return tokens - 1;
+  };
+  const ExpertsStep qwen = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 128, 8);
+  EXPECT_EQ(last_on_ring(qwen), 128);
+  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 768, 128, 8)), 80);
+  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 512, 512, 10)), 204);
+  EXPECT_EQ(last_on_ring(qwen, tuned("", WD_KERNEL_AUTO, true)), 64);
+  EXPECT_EQ(last_on_ring(qwen, tuned("ring=0")), 64);
+  EXPECT_EQ(last_on_ring(qwen, {}, kA100), 64);
+}
+
 TEST(CallPlan, LaunchParametersAndTheTableOverrideTheRule) {
   const ExpertsStep step = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 128, 8);
   for (const bool batch_invariant : {false, true}) {
@@ -100,9 +117,10 @@ TEST(CallPlan, ChunksAreAsLargeAsTheDesignAndTheWorkspaceAllow) {
   const Block qwen = block_of(dense_step(WD_FORMAT_BF16, 2048, 768, 128, 8));
   EXPECT_EQ(plan_for(qwen, 8192, 8, {}).chunk.tokens, 8192);
   EXPECT_EQ(plan_for(qwen, 8193, 8, {}).chunk.tokens, 4097);
-  EXPECT_EQ(plan_for(qwen, 128, 8, {}, kH100, 64).chunk.tokens, 64);
+  EXPECT_EQ(plan_for(qwen, 256, 8, {}, kH100, 64).chunk.tokens, 64);
   EXPECT_EQ(plan_for(qwen, 129, 8, tuned("", WD_KERNEL_TILE)).chunk.tokens, 64);
-  EXPECT_EQ(plan_for(qwen, 64, 22, tuned("ring=1")).chunk.tokens, 46);
+  EXPECT_EQ(plan_for(qwen, 64, 22, tuned("", WD_KERNEL_TILE)).chunk.tokens, 46);
+  EXPECT_EQ(plan_for(qwen, 1024, 8, tuned("ring=1")).chunk.tokens, 512);
 
   Block deepseek = block_of(dense_step(WD_FORMAT_FP8_BLOCK, 7168, 2048, 256, 8));
   deepseek.shared = dense_step(WD_FORMAT_FP8_BLOCK, 7168, 2048, 1, 1).experts;
@@ -111,7 +129,7 @@ TEST(CallPlan, ChunksAreAsLargeAsTheDesignAndTheWorkspaceAllow) {
   EXPECT_GE(plan_for(deepseek, 8192, 8, {}).chunk.tokens, 2048);
 }
 
-TEST(CallPlan, EveryLargeBatchIsGroupedOnEveryCardAndFitsItsWorkspace) {
+TEST(CallPlan, EveryLargeBatchHasOneDesignOnEveryCardAndFitsItsWorkspace) {
   std::mt19937 random(4);
   const std::array<uint8_t, 1> bias{};
   for (int i = 0; i < 1500; ++i) {
@@ -120,10 +138,14 @@ TEST(CallPlan, EveryLargeBatchIsGroupedOnEveryCardAndFitsItsWorkspace) {
     const GpuFacts gpu = std::array{kH100, kA100, kL4}.at(i % 3);
     const int64_t tokens = 65 + static_cast<int64_t>(random() % (2 << random() % 15));
     const CallPlan plan = plan_for(block_of(step), tokens, step.top_k, {}, gpu, i % 5 == 0 ? 64 : tokens);
+    const Design design = plan.chunk.of(ExpertSet::kRouted).design();
+    ASSERT_EQ(plan.last_chunk.value_or(plan.chunk).of(ExpertSet::kRouted).design(), design);
+    ASSERT_EQ(plan_for(block_of(step), tokens, step.top_k, {}, gpu).chunk.of(ExpertSet::kRouted).design(), design);
+    if (design == Design::kRing) continue;
     const auto& grouped = std::get<GroupedPlan>(plan.chunk.of(ExpertSet::kRouted).kernels);
-    for (const GroupedPhase& phase : {grouped.gate_up, grouped.down}) {
-      ASSERT_LE(phase.shared_bytes(), gpu.shared_bytes_per_block);
-      ASSERT_GE(phase.task_tiles * phase.group_tasks.divisor, phase.tiles);
+    ASSERT_LE(grouped.layout.shared_bytes(), gpu.shared_bytes_per_block);
+    for (const GroupedPhase& phase : {grouped.gate_up, grouped.down.slab(0, grouped.slab_columns)}) {
+      ASSERT_GE(phase.task_tiles * phase.group_tasks.divisor, phase.end_tile);
     }
   }
 }
@@ -137,13 +159,17 @@ TEST(GroupedPlan, EachColumnOfAStepHasOnePlaceInIt) {
   }
 }
 
-TEST(GroupedPlan, AStageOfInputsHoldsAWholeTurnOfEveryGroup) {
+TEST(GroupedPlan, AStageOfInputsHoldsWholeTurnsOrHalfOfOne) {
   for (const FormatInfo& format : all_formats()) {
-    for (const int code_version : {80, 90}) {
-      const GroupedLoop loop = GroupedLoop::of(format.bits, format.span, format.scale_dtype, code_version);
+    for (const auto& [code_version, narrow] : {std::pair{80, false}, {90, false}, {90, true}}) {
+      const GroupedLoop loop =
+          GroupedLoop::of(format.bits, format.span, format.scale_dtype, code_version).narrowed(narrow);
       for (int width = kGroupWidthStep; width <= loop.most_pairs(); width += kGroupWidthStep) {
-        EXPECT_GE(loop.input_stage_columns(width), loop.turn_columns(width)) << format.name << " " << width;
-        EXPECT_LE(2 * width * loop.input_stage_columns(width), loop.input_stage_bytes()) << format.name << " " << width;
+        const int stage = loop.input_stage_columns(width);
+        const int turn = loop.turn_columns(width);
+        EXPECT_TRUE(stage % turn == 0 || 2 * stage == turn) << format.name << " " << width;
+        EXPECT_EQ(stage % std::max(loop.run_columns(width), kSwizzleColumns), 0) << format.name << " " << width;
+        EXPECT_LE(2 * width * stage, loop.input_stage_bytes()) << format.name << " " << width;
       }
     }
   }

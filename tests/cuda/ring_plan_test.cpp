@@ -38,6 +38,7 @@ TEST(RingPlan, EveryBatchOfAReadableLayerFitsAndIsCovered) {
   const std::array<uint8_t, 1> bias{};
   for (int i = 0; i < 3000; ++i) {
     ExpertsStep step = random_step(random, kRingStepColumns);
+    if (i % 4 < 2) step.tokens = most_ring_tokens(step.experts, step.top_k);
     if (i % 2 == 0) step.tokens = 1 + static_cast<int>(random() % step.tokens);
     if (i % 3 == 0) step.experts.up.bias.data = step.experts.down.bias.data = bias.data();
     GpuFacts gpu = i % 7 < 3 ? kH200 : kH100;

@@ -44,9 +44,9 @@ struct RepeatedExperts {
 class Large : public Conformance {
  protected:
   // The batch repeats a prime number of tokens, so no wrapped offset finds an equal row.
-  void check_long_batch(const ExpertsSpec& spec, int64_t count, int top_k) {
+  void check_long_batch(const Layer& layer, int64_t count, int top_k) {
     constexpr int kPeriod = 7;
-    const Runner runner(invariant(variant()), Layer(spec));
+    const Runner runner(invariant(variant()), layer);
     const Tokens pattern = random_tokens(runner.layer, {.count = kPeriod, .top_k = top_k});
     check(runner, pattern);
 
@@ -72,7 +72,8 @@ class Large : public Conformance {
       const std::vector<int> source{static_cast<int>(row % kPeriod)};
       const Tokens sample = pick(pattern, source);
       std::ranges::copy(y.read(row * pattern.y.stride, pattern.y.stride), sample.y.data);
-      expect_pass(compare_bits(sample, pattern, source), text("row ", row, " of ", count, ", ", describe(spec)));
+      expect_pass(compare_bits(sample, pattern, source),
+                  text("row ", row, " of ", count, ", ", describe(layer, pattern)));
     }
   }
 
@@ -116,10 +117,19 @@ TEST_P(Large, TokensPastFourGibibytes) {
   }
 }
 
-TEST_P(Large, HundredThousandTokens) { check_long_batch({.hidden = 1024, .intermediate = 2048}, 100000, 6); }
+TEST_P(Large, HundredThousandTokens) {
+  check_long_batch(Layer(ExpertsSpec{.hidden = 1024, .intermediate = 2048}), 100000, 6);
+}
 
 TEST_P(Large, MoreTokensThanAGridAxisHolds) {
-  check_long_batch({.experts = 16, .hidden = 4096, .intermediate = 64}, 65536, 10);
+  check_long_batch(Layer(ExpertsSpec{.experts = 16, .hidden = 4096, .intermediate = 64}), 65536, 10);
+}
+
+// A chunk's pairs have more outputs than the workspace holds, so the grouped design makes y in three slabs.
+TEST_P(Large, ASharedExpertKeepsStepWithEverySlab) {
+  Layer layer(ExpertsSpec{.format = WD_FORMAT_MXFP4, .experts = 16, .hidden = 2080, .intermediate = 32});
+  layer.add_shared(random_experts({.experts = 1, .hidden = 2080, .intermediate = 96, .seed = 2}));
+  check_long_batch(layer, 65536, 16);
 }
 
 TEST_P(Large, SixGibibytesOfExperts) {

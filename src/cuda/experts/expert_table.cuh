@@ -84,13 +84,13 @@ class ExpertTableOf {
 
  private:
   // A tally counts groups in its low bits and pairs above them, so that one running sum places both.
-  static constexpr int kTallyBits = 11;
+  static constexpr int kTallyBits = 16;
   static constexpr int kGroupsMask = (1 << kTallyBits) - 1;
-  static_assert(kMaxChunkPairs <= 1 << (32 - 2 * kTallyBits));
+  static_assert(kMostTablePairs <= 1 << 13);
 
-  struct ExpertGroups {
-    uint32_t tally_before : 2 * kTallyBits;  // from the start of the expert's run of 32
-    uint32_t last_rank : 32 - 2 * kTallyBits;
+  struct alignas(8) ExpertGroups {
+    int tally_before;  // from the start of the expert's run of 32
+    int pairs;
   };
 
   template <class T>
@@ -160,8 +160,7 @@ class ExpertTableOf {
       }
       const int tally = ((total + group_pairs() - 1) >> plan_.group_log2) + (total << kTallyBits);
       const int through = warp_running_sum(tally);
-      if (total != 0)
-        at<ExpertGroups>(plan_.shared.expert_groups)[expert] = {uint32_t(through - tally), uint32_t(total - 1)};
+      if (total != 0) at<ExpertGroups>(plan_.shared.expert_groups)[expert] = {through - tally, total};
       if (lane_index() == kWarpSize - 1) at<int>(plan_.shared.run_totals)[expert / kWarpSize] = through;
     }
   }
@@ -180,7 +179,7 @@ class ExpertTableOf {
       const int rank = count(pair, expert) + at<uint16_t>(plan_.shared.pair_ranks)[pair];
       const int before = run_first + groups.tally_before;
       place(pair, expert, (before & kGroupsMask) + (rank >> plan_.group_log2), (before >> kTallyBits) + rank, rank,
-            groups.last_rank + 1);
+            groups.pairs);
     }
     return through & kGroupsMask;
   }

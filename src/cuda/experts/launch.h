@@ -13,6 +13,11 @@ void launch(Launcher& launcher, ExpertsStep step, RingPlan plan, Workspace& work
 void launch(Launcher& launcher, ExpertsStep step, const BurstPlans& plans, Workspace& workspace);
 void launch(Launcher& launcher, ExpertsStep step, const GroupedPlan& plan, Workspace& workspace);
 
+// The tile design's launch, in its parts.
+ExpertsStep with_neurons(ExpertsStep step, Workspace& workspace);
+void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan);
+void launch_down(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan);
+
 void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, const GroupedPlan& routed_plan,
                          const ExpertsStep& shared_step, const GroupedPlan& shared_plan, Workspace& workspace);
 

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "format/formats.h"
-#include "ops/moe/block.h"
 
 namespace wd {
 namespace {
@@ -21,6 +20,11 @@ constexpr int64_t kLeastStepBytes = int64_t{8} << 20;  // a shared expert may be
 constexpr LongStep kLongStep{8, int64_t{224} << 20};
 constexpr LongStep kLongBf16Step{16, int64_t{640} << 20};
 
+// Beyond a decode chunk, the ring takes experts with a mean of this many pairs.
+constexpr int kRingMeanPairs = 4;
+constexpr int kInt4RingMeanPairs = 12;    // the grouped kernels sum each 32 of its columns apart
+constexpr int kMostWideRingTokens = 128;  // up to which it takes twice as many, in 8 bits or more
+
 // The ring reads faster than the tile kernels, and takes fewer instructions for 4 bits and for an expert with many
 // pairs. But its start costs a few more microseconds.
 bool prefers_ring(const ExpertsStep& step, const Wishes& wishes) {
@@ -35,6 +39,19 @@ bool prefers_ring(const ExpertsStep& step, const Wishes& wishes) {
     return bits == 8 && experts.intermediate <= stage_columns(bits) && token_bytes >= kSparingTokenBytes;
   const LongStep least = bits == 16 ? kLongBf16Step : kLongStep;
   return most_step_bytes(step) >= (step.tokens >= least.tokens ? kLeastStepBytes : least.bytes);
+}
+
+// The ring needs no sort, and starts sooner than the grouped kernels, but each eight pairs of an expert cost it more.
+bool ring_outlasts_decode(const Experts& experts, int64_t tokens, int top_k, const Wishes& wishes) {
+  if (tokens > most_ring_tokens(experts, top_k) ||
+      !prefers_ring(step_of(experts, decode_chunk_tokens(top_k), top_k), wishes))
+    return false;
+  if (4 * tokens <= 5 * decode_chunk_tokens(top_k)) return true;
+  const FormatInfo& format = format_info(experts.format);
+  const bool int4 = format.bits == 4 && format.scale_dtype == WD_DTYPE_DEFAULT;
+  const bool waits_for_memory = format.bits > 4 && tokens <= kMostWideRingTokens;
+  const int mean_pairs = int4 ? kInt4RingMeanPairs : (waits_for_memory ? 2 : 1) * kRingMeanPairs;
+  return tokens * top_k <= int64_t{mean_pairs} * experts.count;
 }
 
 // A table's design holds only for its own batch sizes, so a batch-invariant call cannot follow it.
@@ -101,8 +118,16 @@ const char* ExpertsPlan::name() const {
   return std::holds_alternative<BurstPlans>(kernels) ? "ring/burst" : design_name(design());
 }
 
-bool takes_large_chunks(const Wishes& wishes) {
-  return wishes.kernel == WD_KERNEL_GROUPED || (wishes.kernel == WD_KERNEL_AUTO && wishes.tuning.ring != 1);
+std::optional<Design> design_for_large_batch(const Block& block, int64_t tokens, int top_k, const GpuFacts& gpu,
+                                             const Wishes& wishes) {
+  if (!block.experts || wishes.kernel == WD_KERNEL_GROUPED) return Design::kGrouped;
+  if (wishes.kernel == WD_KERNEL_SCALAR) return std::nullopt;
+  const bool readable =
+      ring_obstacle(*block.experts, gpu) == nullptr && (!block.shared || ring_obstacle(*block.shared, gpu) == nullptr);
+  if (wishes.tuning.ring == 1) return readable ? std::optional(Design::kRing) : std::nullopt;
+  if (wishes.kernel == WD_KERNEL_TILE) return std::nullopt;
+  const bool may_choose = readable && !wishes.batch_invariant && !wishes.tuning.ring;
+  return may_choose && ring_outlasts_decode(*block.experts, tokens, top_k, wishes) ? Design::kRing : Design::kGrouped;
 }
 
 ExpertsPlan plan_experts(const ExpertsStep& step, const GpuFacts& gpu, const Wishes& wishes) {

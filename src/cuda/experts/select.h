@@ -11,6 +11,7 @@
 #include "cuda/experts/scalar/plan.h"
 #include "cuda/experts/tile/plan.h"
 #include "cuda/experts/tuning.h"
+#include "ops/moe/block.h"
 #include "ops/moe/views.h"
 
 namespace wd {
@@ -30,8 +31,10 @@ struct ExpertsPlan {
   [[nodiscard]] const char* name() const;  // "design/kernels", as docs/kernels.md lists them
 };
 
-// Only the grouped design takes more than a decode chunk at once.
-bool takes_large_chunks(const Wishes& wishes);
+// The design for every chunk of a batch that is larger than a decode chunk: the ring or the grouped one. Empty where
+// the wishes leave only designs that take a decode chunk at a time.
+std::optional<Design> design_for_large_batch(const Block& block, int64_t tokens, int top_k, const GpuFacts& gpu,
+                                             const Wishes& wishes);
 
 // Reads the step's sizes and weights' layout, and none of its tensors. In a batch-invariant call, the design does not
 // depend on the number of tokens unless `ring_from` says so.

@@ -37,7 +37,7 @@ SmemLayout lay_out_smem(const ExpertsStep& step, int group_pairs, int ring_bytes
   shared.bytes = end;
   end = shared.rings;
   shared.counts = take(2 * step.experts.count * ceil_div(step.pairs(), 32));
-  shared.expert_groups = take(4 * step.experts.count);
+  shared.expert_groups = take(8 * step.experts.count);
   shared.pair_ranks = take(2 * step.pairs());
   shared.run_totals = take(4 * 32);
   shared.bytes = std::max(shared.bytes, end);

@@ -9,6 +9,7 @@ namespace wd {
 constexpr int kTileRows = 16;
 constexpr int kMaxGroupPairs = 32;
 constexpr int kStageAlignment = 1024;
+constexpr int kMostTablePairs = 4096;  // in a block's table of experts
 
 // Byte offsets in a block's shared memory. The expert table comes first. The rings and slots follow, and lend their
 // room to the scratch that building the table needs.

@@ -78,6 +78,26 @@ __device__ __forceinline__ void release_next_kernel() {
 #endif
 }
 
+// Leaves the value as it is unless wanted.
+__device__ __forceinline__ void load_global_if(bool wanted, uint32_t& value, const uint32_t* address) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted ld.global.u32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(address), "r"(int{wanted}));
+}
+
+// Whoever then reads the count with load_acquired() sees all that this thread had written or seen.
+__device__ __forceinline__ void count_released(uint32_t* count, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted red.add.release.gpu.global.u32 [%0], 1; }" ::"l"(count),
+      "r"(int{wanted})
+      : "memory");
+}
+__device__ __forceinline__ uint32_t load_acquired(const uint32_t* count) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 // A coherent load: unlike ld.global.nc, it cannot move above the wait.
 __device__ __forceinline__ uint4 load_vector(const void* address) {
   uint4 v;

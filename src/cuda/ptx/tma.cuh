@@ -54,6 +54,11 @@ __device__ __forceinline__ void tma_load_box(uint32_t to, const CUtensorMap* map
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box(const CUtensorMap* map, int byte, int row, int expert) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(map), "r"(byte), "r"(row),
+               "r"(expert));
+}
+
 __device__ __forceinline__ void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

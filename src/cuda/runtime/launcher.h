@@ -34,6 +34,9 @@ class Launcher {
     return code_version(reinterpret_cast<const void*>(kernel));
   }
 
+  // The next kernel does not start until those before it have ended.
+  void wait_in_full() { overlap_ = false; }
+
   // Returns false, having launched nothing, only where the driver has no room for a cooperative grid.
   template <class... Parameters>
   bool launch(void (*kernel)(Parameters...), const Grid& grid, Parameters... arguments) {

@@ -75,6 +75,38 @@ TEST_P(Graphs, OfDifferentSizesShareOneWorkspace) {
   }
 }
 
+// The shared expert has a branch of the graph to itself. Either branch may end long after the other, and a kernel that
+// lets the call start early is still writing its inputs.
+TEST_P(Graphs, ASharedExpertBesideTheRouterGivesTheBitsOfAStream) {
+  const Stream stream = make_stream();
+  for (const auto& [experts, neurons, shared_neurons] : {std::tuple{1024, 32, 32}, {2, 4096, 32}, {2, 32, 4096}}) {
+    for (const bool gated : {false, true}) {
+      Layer layer(ExpertsSpec{.experts = experts, .hidden = 64, .intermediate = neurons});
+      layer.add_router({.experts = experts, .hidden = 64});
+      layer.add_shared(random_experts({.experts = 1, .hidden = 64, .intermediate = shared_neurons, .seed = 2}));
+      if (gated) layer.add_shared_gate(WD_BF16);
+      const Runner runner(variant(), layer);
+      const Tokens want = random_tokens(layer, {.count = gated ? 1 : 5, .y_dtype = WD_F32});
+      Call call(runner, clone(want));
+      call.context.stream = stream.get();
+      check(runner, want);
+
+      const Mirror source(WD_DEVICE_CUDA, call.tokens.buffers, Fence::kExact);
+      const Graph graph(stream, [&] {
+        launch_late_copy(stream, call.tensors.regions(), source.regions());
+        call.launch();
+      });
+      for (int run = 0; run < 3; ++run) {
+        for (const Region& target : call.tensors.regions()) target.poison();
+        call.workspace.poison();
+        graph.launch();
+        call.finish();
+        expect_pass(compare_bits(call.tokens, want), call.description());
+      }
+    }
+  }
+}
+
 TEST_P(Graphs, EmptyBatchCapturesNothing) {
   const Runner runner(variant(), block());
   const CapturedCall captured(runner, {.count = 0});

@@ -57,7 +57,9 @@ void fill_gpu(void* address, uint8_t value, size_t bytes) {
 void wait_for_gpu(void* stream, const std::string& work) {
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   cudaError_t status = cudaErrorNotReady;
-  while (status == cudaErrorNotReady && std::chrono::steady_clock::now() < deadline) {
+  // The GPU is asked after the clock, so a process that was suspended past the deadline does not report a hang.
+  for (bool late = false; status == cudaErrorNotReady && !late;) {
+    late = std::chrono::steady_clock::now() >= deadline;
     std::this_thread::yield();
     status = cudaStreamQuery(static_cast<cudaStream_t>(stream));
   }

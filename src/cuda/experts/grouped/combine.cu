@@ -11,6 +11,7 @@ constexpr int kInFlight = 8;
 
 struct Combine {
   Rows pair_outputs;
+  int first_column;
   int padded_columns;
   Rows shared_outputs;  // optional, and laid out alike
   Rows shared_weights;
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const auto with = [&](float routed, float value) { return routed + __fmul_rn(shared_weight, value); };
     sum = {with(sum.x, shared.x), with(sum.y, shared.y), with(sum.z, shared.z), with(sum.w, shared.w)};
   }
-  const int column = (place & -16) + place % 16 / 2;
+  const int column = combine.first_column + (place & -16) + place % 16 / 2;
   store_two(step, token, column, sum.x, sum.z);
   store_two(step, token, column + 8, sum.y, sum.w);
 
@@ -81,9 +82,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 }  // namespace
 
-void launch_combine(Launcher& launcher, const GroupedStep& routed, const GroupedStep* shared) {
+void launch_combine(Launcher& launcher, const GroupedStep& routed, const GroupedStep* shared,
+                    const GroupedPhase& slab) {
   ExpertsStep step = routed.step;
-  Combine combine{routed.scratch.pair_outputs, routed.plan.down.padded_rows, {}, {}};
+  const int first = slab.first_row(slab.first_tile, 0);
+  const int end = std::min(slab.first_row(slab.end_tile, 0), slab.padded_rows);
+  Combine combine{routed.scratch.pair_outputs, first, end - first, {}, {}};
   if (shared != nullptr) {
     step.addend = {};
     combine.shared_outputs = shared->scratch.pair_outputs;

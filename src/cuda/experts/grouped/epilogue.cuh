@@ -8,22 +8,25 @@ namespace wd::cuda {
 
 template <int Bits, int Sums>
 struct TileEpilogue {
-  const GroupedLaunch& launch;
+  const GroupedWork& work;
   const GroupMember* members;
   const float (&results)[Sums];
-  const float (&late_biases)[2];
+  const RowExtras (&extras)[2];
   int pairs;
   int tile;
-  ThreadRows<Bits> rows{launch.phase};
+  ThreadRows<Bits> rows{work.phase};
 
   __device__ __forceinline__ void store() const {
-    const Activation& given = launch.activation;
-    if (launch.phase.rows == TileRows::kDown) return store_outputs();
+    const Activation& given = work.activation;
+    if (work.phase.rows == TileRows::kDown) return store_outputs();
     // The commonest activation takes half of the instructions, once the compiler knows that it is that.
-    if (given.kind == WD_SWIGLU && given.limit == INFINITY && given.gate_limit == INFINITY && !launch.weighs_inputs)
-      return store_neurons<true>({WD_SWIGLU, given.alpha, given.beta, INFINITY, INFINITY}, 1);
+    if (given.kind == WD_SWIGLU && !work.weighs_inputs) {
+      if (given.limit == INFINITY && given.gate_limit == INFINITY)
+        return store_neurons<true>({WD_SWIGLU, given.alpha, given.beta, INFINITY, INFINITY}, 1);
+      return store_neurons<true>({WD_SWIGLU, given.alpha, given.beta, given.limit, given.gate_limit}, 1);
+    }
 #pragma unroll 1
-    for (int which = launch.phase.gated() ? 1 : 0; which < 2; ++which) store_neurons<false>(given, which);
+    for (int which = work.phase.gated() ? 1 : 0; which < 2; ++which) store_neurons<false>(given, which);
   }
 
  private:
@@ -36,41 +39,46 @@ struct TileEpilogue {
   // A branch that may diverge would cost the whole kernel its uniform registers.
   __device__ int octet_start(int which) const { return __shfl_sync(kAllLanes, rows.octet_start(tile, which), 0); }
   __device__ const uint8_t* output_row(const uint8_t* column, int pair) const {
-    return offset_by(column, pair, static_cast<int>(launch.outputs.stride));
+    return offset_by(column, pair, static_cast<int>(work.outputs.stride));
   }
 
   // A lane's rows go side by side, so that the warp writes 64 bytes of a pair.
   __device__ __forceinline__ void store_outputs() const {
     const int first_row = octet_start(0);
-    if (first_row >= launch.phase.padded_rows) return;
+    if (first_row >= work.phase.padded_rows) return;
     const int lane_pairs = pairs - rows.lane() % 4 * 2;
-    const uint8_t* column = launch.outputs.data + 4 * first_row + rows.lane() / 4 * 8;
+    const uint8_t* column =
+        work.outputs.data + 4 * (first_row - work.phase.first_tile * 2 * work.phase.half_rows) + rows.lane() / 4 * 8;
+    // No load moves above a store, so the members are read ahead.
+    TwoMembers ahead[2] = {lane_members(0), lane_members(8)};
 #pragma unroll
     for (int first = 0; first < 2 * Sums; first += 8) {
       if (first % 16 == 0 && first >= pairs) break;
-      const TwoMembers two = lane_members(first);
+      const TwoMembers two = ahead[first / 8 % 2];
+      if (first + 16 < 2 * Sums) ahead[first / 8 % 2] = lane_members(first + 16);
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        store_global(output_row(column, two.of[i].pair), float2{results[first / 2 + i], results[first / 2 + 2 + i]},
-                     first + i < lane_pairs);
+      for (int i = 0; i < 2; ++i) {
+        const float2 outputs{extras[0].finish(results[first / 2 + i]), extras[1].finish(results[first / 2 + 2 + i])};
+        store_global(output_row(column, two.of[i].pair), outputs, first + i < lane_pairs);
+      }
     }
   }
 
   // Of one octet of rows. Places that have no neuron get zeros, since down multiplies them too.
   template <bool Plain>
   __device__ __forceinline__ void store_neurons(const Activation& activation, int which) const {
-    const GroupedPhase& phase = launch.phase;
+    const GroupedPhase& phase = work.phase;
     const int first_row = octet_start(which);
     if (first_row + phase.row_lead >= phase.padded_rows) return;
     const bool exists = uint32_t(first_row) < uint32_t(phase.halves[0].rows);
     const int place = place_of_column(Bits, first_row + phase.row_lead + rows.row_in_octet(rows.lane() % 4 * 2));
-    const uint8_t* column = launch.outputs.data + 2 * place;
+    const uint8_t* column = work.outputs.data + 2 * place;
     const auto store_eight = [&](int first, const float* four) {
       const auto neuron = [&](int i) {
-        if constexpr (Plain) return activation(four[i], four[2 + i]);
+        if constexpr (Plain) return activation(extras[0].finish(four[i]), extras[1].finish(four[2 + i]));
         const float weight = lane_members(first).of[i].input_weight;
-        const float low = fmaf(four[i], weight, late_biases[0]);
-        return activation(low, which == 0 ? low : fmaf(four[2 + i], weight, late_biases[1]));
+        const float low = extras[0].finish(four[i], weight);
+        return activation(low, which == 0 ? low : extras[1].finish(four[2 + i], weight));
       };
       // A quad then holds the eight neurons of one pair.
       const uint32_t neurons = transposed(round_to_bf16_pair(neuron(0), neuron(1)));
@@ -78,7 +86,7 @@ struct TileEpilogue {
       store_global(output_row(column, members[member].pair), exists ? neurons : 0, member < pairs);
     };
     // Registers cannot be indexed, so a run is copied out. That keeps the code small.
-    constexpr int kRun = 24;
+    constexpr int kRun = Sums % 24 == 0 ? 24 : (Sums % 16 == 0 ? 16 : 8);
 #pragma unroll 1
     for (int first = 0; first < pairs; first += 2 * kRun) {
       float run[kRun];

@@ -16,17 +16,16 @@ class ExceptionCursor {
     next_ = record.second;
     left_ = record.listed() == 0 ? kInRecord : int(record.listed_within(exceptions.list_size));
     entry_ = record.first;
-    if (left_ != kInRecord || entry_ == 0) advance(exceptions);
+    advance_if(left_ != kInRecord || entry_ == 0, exceptions);
   }
 
-  __device__ __forceinline__ void advance(const Exceptions& exceptions) {
-    if (left_ == kInRecord) {
-      entry_ = next_;
-      next_ = 0;
-    } else {
-      entry_ = left_ == 0 ? 0 : load_global(exceptions.list + next_++);
-      left_ = max(left_ - 1, 0);
-    }
+  __device__ __forceinline__ void advance_if(bool wanted, const Exceptions& exceptions) {
+    const bool listed = wanted && left_ > 0;
+    const uint32_t in_record = left_ == kInRecord ? next_ : 0;
+    entry_ = wanted ? in_record : entry_;
+    load_global_if(listed, entry_, exceptions.list + next_);
+    next_ = listed ? next_ + 1 : wanted ? 0 : next_;
+    left_ -= listed;
   }
 
   // Among the matrix's own columns: one of an earlier shard is negative.
@@ -50,37 +49,44 @@ class PackedRows {
   __device__ __forceinline__ void start(int half, int scale, ExceptionRecord record) {
     scales_[half] = scale;
     cursors_[half].start(phase_.halves[half].exceptions, record);
-    if (half == 1) find_next_patch();
+    if (half == 0) return;
+    has_large_scale_ = __any_sync(kAllLanes, max(scales_[0], scales_[1]) > kMostScale);
+    find_next_patch();
   }
 
   __device__ uint32_t operand(int half) const { return power(min(max(scales_[half], kLeastScale), kMostScale) - 15); }
   // What is left of the scale, for the sums.
   __device__ float factor(int half) const { return float_from_bits(power(min(scales_[half] - kLeastScale, 0)) << 16); }
 
-  // Completes the step at `column`. Few need it.
-  __device__ __forceinline__ void patch(Bf16Pairs (&weights)[2], int column) {
-    if (next_patch_ >= column + kGroupedStepColumns) return;
+  // Completes the steps from `column` on. The whole warpgroup waits for this, so no lane branches on its own.
+  template <int Steps>
+  __device__ __forceinline__ void patch(Bf16Pairs (&weights)[Steps][2], int column) {
+    const int end = column + Steps * kGroupedStepColumns;
+    if (next_patch_ >= end && !has_large_scale_) return;
+    if (has_large_scale_) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Exceptions& exceptions = phase_.halves[half].exceptions;
-      const int scale = scales_[half];
-      if (scale > kMostScale) {
-        for (uint32_t& pair : weights[half].pair)
-          pair = multiply_pairs(pair, scale == 255 ? 0x7fc07fc0U : power(scale - kMostScale));
-      }
-#pragma unroll 1
-      for (; cursors_[half].column(exceptions) < column + kGroupedStepColumns; cursors_[half].advance(exceptions)) {
-        const int at = cursors_[half].column(exceptions) - column;
-        const uint32_t addend = cursors_[half].bits() << (at & 1) * 16;
-        const int index = column < int(exceptions.columns) ? (at >> 1) - lane_index() % 4 * 4 : -1;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          uint32_t& pair = weights[half].pair[i];
-          if (i == index) pair = fma_pairs(addend, power(max(kLeastScale - scale, 0)), pair);
-        }
+      for (int i = 0; i < 2 * Steps; ++i) {
+        const int scale = scales_[i % 2];
+        for (uint32_t& pair : weights[i / 2][i % 2].pair)
+          pair = multiply_pairs(pair, scale == 255 ? 0x7fc07fc0U : power(max(scale - kMostScale, 0)));
       }
     }
-    find_next_patch();
+#pragma unroll 1
+    for (; next_patch_ < end; find_next_patch()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Exceptions& exceptions = phase_.halves[half].exceptions;
+        const int at = cursors_[half].column(exceptions);
+        const uint32_t addend = cursors_[half].bits() << (at & 1) * 16;
+        const int index = at < int(exceptions.columns) ? ((at - column) >> 1) - lane_index() % 4 * 4 : -1;
+#pragma unroll
+        for (int i = 0; i < 4 * Steps; ++i) {
+          uint32_t& pair = weights[i / 4][half].pair[i % 4];
+          if (index == i / 4 * 16 + i % 4) pair = fma_pairs(addend, power(max(kLeastScale - scales_[half], 0)), pair);
+        }
+        cursors_[half].advance_if(at < end, exceptions);
+      }
+    }
   }
 
  private:
@@ -93,13 +99,14 @@ class PackedRows {
   __device__ __forceinline__ void find_next_patch() {
     const int next =
         min(cursors_[0].column(phase_.halves[0].exceptions), cursors_[1].column(phase_.halves[1].exceptions));
-    next_patch_ = __reduce_min_sync(kAllLanes, max(scales_[0], scales_[1]) > kMostScale ? 0 : next);
+    next_patch_ = __reduce_min_sync(kAllLanes, next);
   }
 
   const GroupedPhase& phase_;
   int scales_[2];
   ExceptionCursor cursors_[2];
-  int next_patch_;  // the first column at which any of the warp's rows needs more than the widening
+  int next_patch_;        // the first column at which any of the warp's rows has an exception
+  bool has_large_scale_;  // in any of them
 };
 
 }  // namespace wd::cuda

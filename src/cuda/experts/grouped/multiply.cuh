@@ -1,8 +1,8 @@
 // The main loop: a warp's 16 rows of a tile, times the inputs of up to N pairs. Every sum runs through the columns in
 // order, whatever N is, so a pair's bits depend on nothing else in its group.
 //
-// A warpgroup widens and multiplies by turns, and the other two keep the tensor cores busy meanwhile. No wgmma runs on
-// from one turn into the next, since ptxas would then keep its registers for the whole kernel.
+// A warpgroup widens a run of columns and then multiplies it, and the others keep the tensor cores busy meanwhile. No
+// wgmma goes on from one run into the next, since ptxas would then keep its registers for the whole kernel.
 #pragma once
 
 #include "cuda/experts/grouped/weights.cuh"
@@ -10,7 +10,8 @@
 
 namespace wd::cuda {
 
-// sums = (Add ? sums : 0) + weights * inputs, from step First of a turn on. There are four sums for each eight pairs.
+// sums = (Add ? sums : 0) + weights * inputs, from step First of the inputs on. There are four sums for each eight
+// pairs.
 template <int N, bool Add, int First, int Steps>
 __device__ __forceinline__ void multiply(float (&sums)[N / 2], Bf16Pairs (&weights)[Steps][2], uint32_t inputs) {
   const auto slab_of = [](int step) { return (First + step) / 2 * N * kSwizzleBytes; };
@@ -53,69 +54,97 @@ __device__ __forceinline__ void multiply(float (&sums)[N / 2], Bf16Pairs (&weigh
 }
 
 template <class Codec, int N>
-__device__ __forceinline__ void multiply_turn(float (&sums)[N / 2], WarpWeights<Codec>& rows, uint32_t inputs,
-                                              int column) {
-  constexpr int kSteps = loop_of<Codec>().turn_columns(N) / kGroupedStepColumns;
-  const auto codes = rows.template fetch<kSteps>(column);
-  const auto run = [&]<int First, int Count, bool Add>(float (&into)[N / 2]) {
-    Bf16Pairs weights[Count][2];
-    rows.template widen<First>(weights, codes, column);
-    multiply<N, Add, First>(into, weights, inputs);
-  };
-  if constexpr (!loop_of<Codec>().scales_sums) {
-    run.template operator()<0, kSteps, true>(sums);
-  } else {
-    float span_sums[N / 2];
-    const auto add_span = [&](int step) {
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) sums[i] = fmaf(span_sums[i], codes.scales[step][i / 2 % 2], sums[i]);
-    };
-    if constexpr (kSteps == 2) {
-      run.template operator()<0, 1, false>(span_sums), add_span(0);
-      run.template operator()<1, 1, false>(span_sums), add_span(1);
-    } else if constexpr (N <= 64) {
-      run.template operator()<0, 4, false>(span_sums), add_span(0);
-    } else {
-      // There are no registers for all four steps' weights.
-      run.template operator()<0, 2, false>(span_sums);
-      run.template operator()<2, 2, true>(span_sums), add_span(0);
-    }
-  }
-}
+class TileLoop {
+ public:
+  __device__ TileLoop(const GroupedLayout& layout, WarpWeights<Codec>& rows, BufferRing& stages)
+      : layout_(layout), rows_(rows), stages_(stages) {}
 
-// Takes a tile from the rings. Leaves the first N / 2 of `results`, and the rows' biases where those are not in them.
-template <class Codec, int N, int Sums>
-__device__ __forceinline__ void multiply_tile(float (&results)[Sums], float (&late_biases)[2],
-                                              const GroupedLaunch& launch, BufferRing& boxes, BufferRing& stages,
-                                              int expert, int tile) {
-  constexpr int kTurn = loop_of<Codec>().turn_columns(N);
-  const GroupedPhase& phase = launch.phase;
-  RowExtras extras[2];
-  WarpWeights<Codec> rows(phase, boxes, expert, tile, extras);
-  float sums[N / 2] = {};
-  int column = 0;
-#pragma unroll 1
-  do {
-    const int end = min(column + loop_of<Codec>().input_stage_columns(N), phase.columns);
-    uint32_t inputs = smem_address(phase.inputs_offset + stages.buffer() * loop_of<Codec>().input_stage_bytes());
-    stages.wait_until_full();
-    fence_async_proxy_shared();  // cp.async wrote the inputs, and wgmma reads them
+  // Takes a tile from the rings, and leaves its sums in the first N / 2 of `results`.
+  template <int Sums>
+  __device__ __forceinline__ void run(float (&results)[Sums], int columns) {
+    int column = 0;
 #pragma unroll 1
     do {
-      multiply_turn<Codec, N>(sums, rows, inputs, column);
-      inputs += 2 * kTurn * N;
-    } while ((column += kTurn) < end);
-    stages.pass_as_free();
-  } while (column < phase.columns);
-
-  for (int which = 0; which < 2; ++which) {
-    late_biases[which] = launch.weighs_inputs ? extras[which].bias : 0;
-    if (launch.weighs_inputs) extras[which].bias = 0;
-  }
-  // ptxas would keep unset results alive through the loop.
+      const int end = min(column + kStageColumns, columns);
+      open_stage();
+#pragma unroll 1
+      do {
+        take_turn(column);
+        inputs_ += 2 * kTurnColumns * N;
+      } while ((column += kTurnColumns) < end && kTurnColumns < kStageColumns);
+      stages_.pass_as_free();
+    } while (column < columns);
+    // ptxas would keep unset results alive through the loop.
 #pragma unroll
-  for (int i = 0; i < Sums; ++i)
-    results[i] = i < N / 2 ? fmaf(sums[i % (N / 2)], extras[i / 2 % 2].factor, extras[i / 2 % 2].bias) : 0;
+    for (int i = 0; i < Sums; ++i) results[i] = i < N / 2 ? sums_[i % (N / 2)] : 0;
+  }
+
+ private:
+  static constexpr int kTurnColumns = loop_of<Codec>().turn_columns(N);
+  static constexpr int kStageColumns = loop_of<Codec>().input_stage_columns(N);
+  static constexpr int kTurnSteps = kTurnColumns / kGroupedStepColumns;
+  static constexpr int kStageSteps = kStageColumns / kGroupedStepColumns;
+  static constexpr bool kSumsApart = loop_of<Codec>().sums_apart();
+  static constexpr int kRunSteps = kSumsApart ? 1 : loop_of<Codec>().run_columns(N) / kGroupedStepColumns;
+  using Codes = typename WarpWeights<Codec>::template Codes<kTurnSteps>;
+
+  __device__ __forceinline__ void open_stage() {
+    inputs_ = smem_address(layout_.inputs_offset + stages_.buffer() * loop_of<Codec>().input_stage_bytes());
+    stages_.wait_until_full();
+    fence_async_proxy_shared();  // cp.async wrote the inputs, and wgmma reads them
+  }
+
+  __device__ __forceinline__ void take_turn(int column) {
+    const Codes codes = rows_.template fetch<kTurnSteps>(column);
+    if (loop_of<Codec>().changes_unit() && (kTurnColumns == 128 || column % 128 == 0)) {
+      float ratios[2];
+      rows_.change_units(codes.scales[0], ratios);
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        sums_[i] *= ratios[i / 2 % 2];
+        asm volatile("" : "+f"(sums_[i]));
+      }
+    }
+    float span_sums[N / 2];
+    take_runs<0>(codes, column, span_sums);
+    rows_.template release<kTurnSteps>(column);
+  }
+
+  template <int First>
+  __device__ __forceinline__ void take_runs(const Codes& codes, int column, float (&span_sums)[N / 2]) {
+    if constexpr (First == kStageSteps) stages_.pass_as_free(), open_stage();
+    Bf16Pairs weights[kRunSteps][2];
+    rows_.template widen<First>(weights, codes, column);
+    if constexpr (kSumsApart) {
+      multiply<N, false, First>(span_sums, weights, inputs_);
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) sums_[i] = fmaf(span_sums[i], codes.scales[First][i / 2 % 2], sums_[i]);
+    } else {
+      multiply<N, true, First % kStageSteps>(sums_, weights, inputs_);
+    }
+    if constexpr (First + kRunSteps < kTurnSteps) take_runs<First + kRunSteps>(codes, column, span_sums);
+  }
+
+  const GroupedLayout& layout_;
+  WarpWeights<Codec>& rows_;
+  BufferRing& stages_;
+  uint32_t inputs_;
+  float sums_[N / 2] = {};
+};
+
+// For a warpgroup that has no rows in the tile.
+template <class Codec>
+__device__ __forceinline__ void pass_tile(const GroupedPhase& phase, BufferRing& boxes, BufferRing& stages, int width) {
+  const int turn = loop_of<Codec>().turn_columns(width);
+  const int stage_columns = loop_of<Codec>().input_stage_columns(width);
+  int box = 0;
+#pragma unroll 1
+  for (int column = 0; column < ((phase.columns + turn - 1) & -turn); column += stage_columns) {
+    stages.wait_until_full(), stages.pass_as_free();
+    const int end_byte = (column + stage_columns) / 8 * Codec::Element::kBits;
+#pragma unroll 1
+    for (; box < phase.boxes && box * kSwizzleBytes < end_byte; ++box) boxes.wait_until_full(), boxes.pass_as_free();
+  }
 }
 
 }  // namespace wd::cuda

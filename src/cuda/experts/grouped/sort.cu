@@ -5,19 +5,21 @@
 #include "cuda/experts/grouped/launch.h"
 #include "cuda/ptx/portable.cuh"
 #include "format/formats.h"
+#include "format/widen.h"
 
 namespace wd::cuda {
 namespace {
 
 constexpr int kThreads = WD_MAX_EXPERTS;
+constexpr int kFewOrderingBlocks = 64;  // a small x is spread over these, and the next kernel starts beside them
 
 struct Sort {
   GroupedScratch scratch;
   FastDivisor top_k;
-  FastDivisor row_octets;  // of x
+  FastDivisor row_steps;  // of x
   int bits;
   int group_pairs;
-  int most_groups;
+  int launches;
   int sorting_blocks;
 
   __device__ uint8_t* record(int group) const {
@@ -31,22 +33,38 @@ struct ExpertGroups {
   int size;
 };
 
+// A thread has a step of a row. Neighbouring warps are in different blocks.
+template <int Bits>
 __device__ __forceinline__ void order_x(const ExpertsStep& step, const Sort& sort) {
-  const int64_t stride = (gridDim.x - sort.sorting_blocks) * kThreads;
-  const int64_t octets = int64_t{step.tokens} * sort.row_octets.divisor;
+  const uint32_t blocks = gridDim.x - sort.sorting_blocks;
+  const uint32_t start =
+      (threadIdx.x / kWarpSize * blocks + blockIdx.x - sort.sorting_blocks) * kWarpSize + lane_index();
+  const uint32_t steps = step.tokens * sort.row_steps.divisor;
 #pragma unroll 1
-  for (int64_t octet = (blockIdx.x - sort.sorting_blocks) * kThreads + threadIdx.x; octet < octets; octet += stride) {
-    const int token = sort.row_octets.divide(octet);
-    const int place = sort.row_octets.remainder(octet) * 8;
-    uint32_t values[8];
+  for (uint32_t index = start; index < steps; index += blocks * kThreads) {
+    const int token = sort.row_steps.divide(index);
+    const int first = sort.row_steps.remainder(index) * kGroupedStepColumns;
+    uint32_t pairs[kGroupedStepColumns / 2];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int column = column_at_place(sort.bits, place + i);
-      values[i] = column < step.experts.hidden ? load_global(step.x.row<uint16_t>(token) + column) : 0;
+    for (int i = 0; i < kGroupedStepColumns; i += 8) {
+      const uint4 v = load_vector_or_zeros(step.x.row<uint16_t>(token) + first + i, first + i < step.experts.hidden);
+      pairs[i / 2] = v.x, pairs[i / 2 + 1] = v.y, pairs[i / 2 + 2] = v.z, pairs[i / 2 + 3] = v.w;
     }
-    const auto two = [&](int i) { return values[i] | values[i + 1] << 16; };
-    *reinterpret_cast<uint4*>(sort.scratch.ordered_x.row<uint16_t>(token) + place) = {two(0), two(2), two(4), two(6)};
+    const auto two = [&](int place) {
+      const int low = column_at_place(Bits, place);
+      const int high = column_at_place(Bits, place + 1);
+      return permute_bytes(pairs[low / 2], pairs[high / 2], 0x5410 + low % 2 * 0x22 + high % 2 * 0x2200);
+    };
+    auto* to = reinterpret_cast<uint4*>(sort.scratch.ordered_x.row<uint16_t>(token) + first);
+#pragma unroll
+    for (int i = 0; i < kGroupedStepColumns; i += 8) to[i / 8] = {two(i), two(i + 2), two(i + 4), two(i + 6)};
   }
+}
+
+__device__ __forceinline__ void order_x(const ExpertsStep& step, const Sort& sort) {
+  if (sort.bits == 4) return order_x<4>(step, sort);
+  if (sort.bits == 8) return order_x<8>(step, sort);
+  sort.bits == 12 ? order_x<12>(step, sort) : order_x<16>(step, sort);
 }
 
 // As ExpertsStep::expert_of() for pairs a block apart, with all of their loads in flight at once.
@@ -84,11 +102,12 @@ __device__ __forceinline__ void write_headers(const Sort& sort, ExpertGroups min
                                               int all_groups) {
   const auto header = [&](int group) -> GroupHeader& { return *reinterpret_cast<GroupHeader*>(sort.record(group)); };
   for (int i = 0; i < groups; ++i)
-    header(mine.first + i) = {int(threadIdx.x), min(mine.size, pairs - i * mine.size), groups};
-  for (int group = all_groups + threadIdx.x; group <= sort.most_groups; group += kThreads) header(group) = {};
-  if (threadIdx.x < 2) sort.scratch.claimed_tasks[threadIdx.x] = 0;
+    header(mine.first + i) = {int(threadIdx.x), min(mine.size, pairs - i * mine.size), groups, 0};
+  if (threadIdx.x == 0) header(all_groups) = {}, *sort.scratch.counts = {all_groups, 0};
+  for (int i = threadIdx.x; i < sort.launches; i += kThreads) sort.scratch.claimed_tasks[i] = 0;
 }
 
+template <int InFlight>
 __global__ void __launch_bounds__(kThreads, 1)
     grouped_sort(const __grid_constant__ ExpertsStep step, const __grid_constant__ Sort sort) {
   // Each expert's pairs before the block's own, among them, and after them.
@@ -102,19 +121,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int pair = blockIdx.x * kThreads + threadIdx.x;
   const float weight = pair < step.pairs() ? step.input_weight(sort.top_k.divide(pair), sort.top_k.remainder(pair)) : 0;
-  constexpr int kInFlight = 8;
   int expert = -1;
   int rank = 0;
 #pragma unroll 1
-  for (int first = 0; first < sort.sorting_blocks; first += kInFlight) {
-    int experts[kInFlight];
+  for (int first = 0; first < sort.sorting_blocks; first += InFlight) {
+    int experts[InFlight];
     if (step.ids.dtype == WD_I64) {
       find_experts<int64_t>(experts, step, sort, first * kThreads + threadIdx.x);
     } else {
       find_experts<int32_t>(experts, step, sort, first * kThreads + threadIdx.x);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < InFlight; ++i) {
       if (experts[i] < 0) continue;
       if (first + i == blockIdx.x) {
         expert = experts[i];
@@ -148,15 +166,16 @@ void launch_sort(Launcher& launcher, const GroupedStep& experts, bool orders_x) 
   const auto& [step, plan, scratch] = experts;
   const Sort sort{.scratch = scratch,
                   .top_k = plan.top_k,
-                  .row_octets = FastDivisor::of(round_up(step.experts.hidden, kGroupedStepColumns) / 8),
+                  .row_steps = FastDivisor::of(ceil_div(step.experts.hidden, kGroupedStepColumns)),
                   .bits = format_info(step.experts.format).bits,
                   .group_pairs = plan.group_pairs,
-                  .most_groups = plan.most_groups,
+                  .launches = most_grouped_launches(step.experts),
                   .sorting_blocks = ceil_div(step.pairs(), kThreads)};
-  const int wanted = orders_x ? ceil_div(step.tokens * sort.row_octets.divisor, kThreads) : 0;
+  const int warps = orders_x ? ceil_div(step.tokens * sort.row_steps.divisor, kWarpSize) : 0;
+  const int wanted = std::max(ceil_div(warps, kThreads / kWarpSize), std::min(ceil_div(warps, 4), kFewOrderingBlocks));
   Grid grid{dim3(sort.sorting_blocks + std::min(wanted, 4 * launcher.gpu().multiprocessors)), kThreads / kWarpSize};
   grid.takes_all_shared_memory = true;
-  launcher.launch(grouped_sort, grid, step, sort);
+  launcher.launch(sort.sorting_blocks <= 2 ? grouped_sort<2> : grouped_sort<8>, grid, step, sort);
 }
 
 }  // namespace wd::cuda

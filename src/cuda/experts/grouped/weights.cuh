@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/experts/grouped/exceptions.cuh"
+#include "cuda/experts/grouped/units.cuh"
 
 namespace wd::cuda {
 
@@ -15,7 +16,7 @@ struct ThreadRows {
 
   __device__ uint32_t lane() const { return thread % kWarpSize; }
   __device__ uint32_t octet_in_box(int which) const {
-    return phase.gated() ? thread / kWarpSize + which * kGroupedHalfRows / 8 : thread / kWarpSize * 2 + which;
+    return phase.gated() ? thread / kWarpSize + which * phase.half_rows / 8 : thread / kWarpSize * 2 + which;
   }
   // Two neighbouring quads have neurons that down wants side by side.
   __device__ uint32_t row_in_octet(uint32_t quad) const {
@@ -27,10 +28,38 @@ struct ThreadRows {
   }
 };
 
+// Where a lane finds its rows in a box and its metadata. That is the same for all tiles of a projection.
+struct RowPlaces {
+  uint32_t codes;      // in the first box
+  uint32_t scales[2];  // the low two bits say where in its word a row's first scale lies
+  uint32_t zero_points[2];
+  uint32_t nibble;  // the row's place in its octet
+
+  template <int Bits>
+  static __device__ __forceinline__ RowPlaces of(const GroupedPhase& phase) {
+    const ThreadRows<Bits> rows{phase};
+    const uint32_t loaded = rows.row_in_octet(rows.lane() % 8);
+    const uint32_t nibble = rows.row_in_octet(rows.lane() / 4);
+    RowPlaces places;
+    places.codes = smem_address((8 * rows.octet_in_box(rows.lane() / 8 % 2) + loaded) * kSwizzleBytes +
+                                (rows.lane() / 16 ^ loaded) * 16);
+    for (int which = 0; which < 2; ++which) {
+      places.scales[which] = rows.row_in_box(which) * phase.metadata.pitch;
+      places.zero_points[which] =
+          phase.metadata.zero_points + rows.octet_in_box(which) * phase.metadata.zero_point_pitch + nibble / 2;
+    }
+    places.nibble = nibble;
+    return places;
+  }
+};
+
 // What turns a row's sum into its result.
 struct RowExtras {
   float factor;
   float bias;
+
+  __device__ float finish(float sum) const { return fmaf(sum, factor, bias); }
+  __device__ float finish(float sum, float input_weight) const { return fmaf(sum * factor, input_weight, bias); }
 };
 
 template <class Codec>
@@ -47,81 +76,97 @@ class WarpWeights {
     uint32_t words[Steps][2][kWords];
     uint32_t operands[Steps];  // for both rows
     float scales[Steps][2];
+    bool has_large_powers;  // in any lane
   };
 
-  // Waits for the tile's first box, which brings what holds for whole rows.
-  __device__ __forceinline__ WarpWeights(const GroupedPhase& phase, BufferRing& boxes, int expert, int tile,
-                                         RowExtras (&extras)[2])
-      : phase_(phase), boxes_(boxes), packed_(phase) {
-    const ThreadRows<kBits> rows{phase};
-    const uint32_t loaded = rows.row_in_octet(rows.lane() % 8);
-    lane_codes_ = smem_address((8 * rows.octet_in_box(rows.lane() / 8 % 2) + loaded) * kSwizzleBytes +
-                               (rows.lane() / 16 ^ loaded) * 16);
-    nibble_ = rows.row_in_octet(rows.lane() / 4);
-    boxes.wait_until_full();
+  __device__ WarpWeights(const GroupedLayout& layout, const GroupedPhase& phase, BufferRing& boxes, RowPlaces& places)
+      : layout_(layout), phase_(phase), boxes_(boxes), places_(places), packed_(phase) {}
+
+  __device__ __forceinline__ void start(int expert, int tile) {
+    if (Codec::kScaled && phase_.skewed) {
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const Matrix& matrix = phase.halves[which];
-      const int row = rows.octet_start(tile, which) + nibble_;
-      row_metadata_[which] = rows.row_in_box(which) * phase.metadata.pitch;
-      zero_points_[which] =
-          phase.metadata.zero_points + rows.octet_in_box(which) * phase.metadata.zero_point_pitch + nibble_ / 2;
-      scale_skew_[which] = reinterpret_cast<uintptr_t>(matrix.scale_row(expert, row));
-      const uint32_t place = metadata() + row_metadata_[which];
-      extras[which] = {kShrink, 0};
-      if (phase.has_extras) {
-        if (matrix.global_scales.data != nullptr) extras[which].factor *= smem<float>(place + phase.metadata.extras);
-        const uint32_t skew = reinterpret_cast<uintptr_t>(matrix.bias.at(expert, row)) % 4;
-        if (matrix.bias.data != nullptr)
-          extras[which].bias = load_real(&smem<uint8_t>(place + phase.metadata.extras + 4 + skew), matrix.bias_dtype);
+      for (int which = 0; which < 2; ++which) {
+        const uint8_t* first = phase_.halves[which].scale_row(expert, row(tile, which));
+        places_.scales[which] = kept(select_bits(3, reinterpret_cast<uintptr_t>(first), places_.scales[which]));
       }
-      if constexpr (Codec::kExceptions) {
-        const bool exists = uint32_t(row) < uint32_t(matrix.rows);
-        const uint32_t record = place + phase.metadata.exceptions;
-        packed_.start(which, exists ? smem<uint8_t>(place + scale_skew_[which] % 4) : 127,
+    }
+    if constexpr (Codec::kExceptions) {
+      boxes_.wait_until_full();
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        const bool exists = uint32_t(row(tile, which)) < uint32_t(phase_.halves[which].rows);
+        const uint32_t record = row_metadata(which) + phase_.metadata.exceptions;
+        packed_.start(which, exists ? smem<uint8_t>(metadata() + places_.scales[which]) : 127,
                       exists ? ExceptionRecord{smem<uint32_t>(record), smem<uint32_t>(record + 4)} : ExceptionRecord{});
-        extras[which].factor *= packed_.factor(which);
       }
     }
   }
 
-  // Reads the next steps, which start at `column`, and frees each box that it is done with.
+  // Frees the tile's last box. It brings the biases and global scales, so that no register holds them through the loop.
+  __device__ __forceinline__ void finish(int expert, RowExtras (&extras)[2]) {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Matrix& matrix = phase_.halves[which];
+      extras[which] = {kShrink, 0};
+      if (phase_.has_extras) {
+        const uint32_t place = row_metadata(which) + phase_.metadata.extras;
+        const float global_scale = smem<float>(place);
+        extras[which].factor *= matrix.global_scales.data != nullptr ? global_scale : 1.0F;
+        extras[which].bias = bias_in(smem<uint32_t>(place + 4), matrix, expert);
+      }
+      if constexpr (Codec::kExceptions) extras[which].factor *= packed_.factor(which);
+      if constexpr (loop_of<Codec>().changes_unit()) extras[which].factor *= units_.unit(which);
+    }
+    boxes_.pass_as_free();
+  }
+
+  // Reads the next steps, which start at `column`. Only packed ones run on from one box into the next.
   template <int Steps>
   __device__ __forceinline__ Codes<Steps> fetch(uint32_t column) {
-    Codes<Steps> codes;
-    const uint32_t first_byte = column / (Steps * kGroupedStepColumns) * (16 * Steps * kWords);
-    const bool last = column + Steps * kGroupedStepColumns >= uint32_t(phase_.columns);
+    constexpr int kBytes = 16 * Steps * kWords;
+    Codes<Steps> codes{};
+    const uint32_t first = column / (Steps * kGroupedStepColumns) * kBytes % kSwizzleBytes;
+    const bool runs_on = Codec::kExceptions && first + kBytes > kSwizzleBytes;
+    BufferRing last_box = boxes_;
+    if (runs_on) last_box.pass();
+    if (first == 0 || runs_on) last_box.wait_until_full();
+    if (!loop_of<Codec>().changes_unit() || first == 0) read_metadata(codes, column);
 #pragma unroll
     for (int vector = 0; vector < Steps * kWords; vector += 2) {
-      // Only packed steps run on from one box into the next.
-      const bool starts = vector == 0;
-      const bool ends = vector + 2 == Steps * kWords;
-      const uint32_t byte = (first_byte + 16 * vector) % kSwizzleBytes;
-      if ((starts || Codec::kExceptions) && byte == 0) boxes_.wait_until_full();
-      if (starts) read_metadata(codes, column);
+      const uint32_t byte = first + 16 * vector;
+      const int buffer = byte < kSwizzleBytes ? boxes_.buffer() : last_box.buffer();
       uint32_t loaded[4];
-      load_matrices(loaded, (lane_codes_ ^ byte) + boxes_.buffer() * kWeightBoxBytes);
+      load_matrices(loaded, (places_.codes ^ byte % kSwizzleBytes) + buffer * loop_of<Codec>().box_bytes());
       for (int i = 0; i < 4; ++i) codes.words[(vector + i / 2) / kWords][i % 2][(vector + i / 2) % kWords] = loaded[i];
-      if (((ends || Codec::kExceptions) && byte == kSwizzleBytes - 32) || (ends && last)) {
-        fence_async_proxy_shared();  // before TMA overwrites it
-        boxes_.pass_as_free();
-      }
+    }
+    if constexpr (kScalesArePowers) {
+      uint32_t all = 0;
+      for (const uint32_t operands : codes.operands) all |= operands;
+      codes.has_large_powers = !__all_sync(kAllLanes, Widener::are_small_powers(all));
     }
     return codes;
+  }
+
+  // Frees the box that those steps were the last to read, unless it is the tile's last. Their codes must have been
+  // multiplied by now, so that TMA cannot overwrite one that is still being read.
+  template <int Steps>
+  __device__ __forceinline__ void release(uint32_t column) {
+    constexpr int kBytes = 16 * Steps * kWords;
+    const uint32_t end = column / (Steps * kGroupedStepColumns) * kBytes % kSwizzleBytes + kBytes;
+    const bool last = column + Steps * kGroupedStepColumns >= uint32_t(phase_.columns);
+    if (end < kSwizzleBytes + last) return;
+    boxes_.pass_as_free();
   }
 
   // Widens Count of those steps, from step First on.
   template <int First, int Count, int Steps>
   __device__ __forceinline__ void widen(Bf16Pairs (&weights)[Count][2], const Codes<Steps>& codes, int column) {
     if constexpr (kScalesArePowers) {
-      uint32_t all = 0;
-      for (int step = First; step < First + Count; ++step) all |= codes.operands[step];
-      if (!__all_sync(kAllLanes, Widener::are_small_powers(all)))
-        return widen_with_large_powers<First>(weights, codes, column);
+      if (__builtin_expect(codes.has_large_powers, 0)) return widen_with_large_powers<First>(weights, codes, column);
     }
 #pragma unroll
     for (int step = 0; step < Count; ++step) {
-      uint32_t operands = codes.operands[First + step];
+      uint32_t operands = kBits == 8 ? Widener::kOperand : codes.operands[First + step];
       if constexpr (kScalesArePowers) operands = Widener::operands_with_small_powers(operands);
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
@@ -133,13 +178,16 @@ class WarpWeights {
         watch.spoil(weights[step][which]);
       }
     }
-#pragma unroll
-    for (int step = 0; step < Count && Codec::kExceptions; ++step)
-      packed_.patch(weights[step], column + (First + step) * kGroupedStepColumns);
+    if constexpr (Codec::kExceptions) packed_.patch(weights, column + First * kGroupedStepColumns);
+    if constexpr (loop_of<Codec>().changes_unit()) units_.apply_rest(weights);
+  }
+
+  __device__ __forceinline__ void change_units(const float (&scales)[2], float (&ratios)[2]) {
+    units_.change(scales, ratios);
   }
 
  private:
-  static constexpr int kBoxColumns = kSwizzleBytes * 8 / kBits;
+  static constexpr int kBoxColumns = loop_of<Codec>().box_columns();
 
   // An E2M1 code times its scale is exact in BF16, so those scales ride in the widening.
   static constexpr bool kScalesOperand = std::is_same_v<Element, E2m1Element>;
@@ -147,7 +195,22 @@ class WarpWeights {
   static constexpr float kShrink =
       kScalesArePowers ? Widen<E2m1Element>::kPowerShrink : (kScalesOperand ? Widen<E2m1Element>::kShrink : 1);
 
-  __device__ uint32_t metadata() const { return phase_.metadata_offset + boxes_.buffer() * phase_.metadata.bytes; }
+  __device__ uint32_t metadata() const { return layout_.metadata_offset + boxes_.buffer() * layout_.metadata_bytes; }
+
+  __device__ uint32_t row_metadata(int which) const { return metadata() + (places_.scales[which] & ~3U); }
+  __device__ int row(int tile, int which) const {
+    const ThreadRows<kBits> rows{phase_};
+    return rows.octet_start(tile, which) + rows.row_in_octet(rows.lane() / 4);
+  }
+
+  // Without a branch, since a short tile has no time for one. Octets of rows start on whole words.
+  __device__ __forceinline__ float bias_in(uint32_t word, const Matrix& matrix, int expert) const {
+    const bool in_high_half = (reinterpret_cast<uintptr_t>(matrix.bias.at(expert, places_.nibble)) & 2) != 0;
+    const uint32_t half = in_high_half ? word >> 16 : word & 0xffffU;
+    const float of_half = matrix.bias_dtype == WD_BF16 ? decode_bits(half, WD_BF16) : decode_bits(half, WD_F16);
+    const float bias = matrix.bias_dtype == WD_F32 ? __uint_as_float(word) : of_half;
+    return matrix.bias.data != nullptr ? bias : 0;
+  }
 
   // A row's last steps may lie past its end, where a stale byte must not count as a scale: it could be NaN.
   template <int Steps>
@@ -159,8 +222,7 @@ class WarpWeights {
 #pragma unroll
       for (int step = 0; step < Steps; ++step) {
         const auto scale = [&](int which) -> uint32_t {
-          return smem<uint8_t>(first + row_metadata_[which] + scale_skew_[which] % 4 +
-                               step * kGroupedStepColumns / Codec::kSpan);
+          return smem<uint8_t>(first + places_.scales[which] + step * kGroupedStepColumns / Codec::kSpan);
         };
         const uint32_t both = scale(0) + (scale(1) << 16);
         const bool inside = int(column + lane_column) + step * kGroupedStepColumns < phase_.columns;
@@ -185,16 +247,17 @@ class WarpWeights {
                             : min(phase_.block_at(column + step * kGroupedStepColumns), phase_.last_block) - first;
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        const uint32_t skew = sizeof(Stored) == 4 ? 0 : (scale_skew_[which] + first * sizeof(Stored)) % 4;
-        codes.scales[step][which] =
-            decode_bits(smem<Stored>(metadata() + row_metadata_[which] + skew + block * sizeof(Stored)), dtype);
+        const uint32_t place =
+            sizeof(Stored) == 4 ? places_.scales[which]
+                                : select_bits(3, places_.scales[which] + first * sizeof(Stored), places_.scales[which]);
+        codes.scales[step][which] = decode_bits(smem<Stored>(metadata() + place + block * sizeof(Stored)), dtype);
       }
       if constexpr (Codec::kZeroPoints) {
         const auto both = [&](int which) -> uint32_t {
-          return smem<uint8_t>(metadata() + zero_points_[which] + 4 * block);
+          return smem<uint8_t>(metadata() + places_.zero_points[which] + 4 * block);
         };
         codes.operands[step] =
-            Widener::operands_with_zero_points((both(0) + (both(1) << 16)) >> nibble_ % 2 * 4 & 0x000f000fU);
+            Widener::operands_with_zero_points((both(0) + (both(1) << 16)) >> places_.nibble % 2 * 4 & 0x000f000fU);
       }
     }
   }
@@ -210,14 +273,12 @@ class WarpWeights {
     }
   }
 
+  const GroupedLayout& layout_;
   const GroupedPhase& phase_;
   BufferRing& boxes_;
-  uint32_t lane_codes_;  // in the first box
-  uint32_t nibble_;      // the row's place in its octet
-  uint32_t row_metadata_[2];
-  uint32_t zero_points_[2];
-  uint32_t scale_skew_[2];  // the low bits of the row's first scale's address, which say where in its word that lies
+  RowPlaces& places_;
   PackedRows packed_;
+  RowUnits units_;
 };
 
 }  // namespace wd::cuda

@@ -8,7 +8,8 @@
 namespace wd {
 namespace {
 
-constexpr int kLeastSharedBytes = 200 << 10;  // holds the largest table beside the largest stage
+constexpr int kLeastSharedBytes = 224 << 10;  // holds the largest table beside the largest stage
+constexpr int kMostTableCounts = 1 << 16;     // one for each expert and 32 pairs
 constexpr int kStageKibibytes = 32;
 constexpr int kPackedStageKibibytes = 40;  // three units
 constexpr int kBusyStageKibibytes = 48;    // where the warpgroups, and not memory, set the pace
@@ -186,10 +187,14 @@ RingScratch RingScratch::of(const ExpertsStep& step, Workspace& workspace) {
           reinterpret_cast<RingSignals*>(workspace.take_bytes(step.tokens == 0 ? 0 : sizeof(RingSignals)))};
 }
 
+int most_ring_tokens(const Experts& experts, int top_k) {
+  return std::min(kMostTablePairs, kMostTableCounts / experts.count * 32) / top_k;
+}
+
 const char* ring_obstacle(const Experts& experts, const GpuFacts& gpu) {
   if (!has_tma(gpu.code_version)) return "the ring is not in the code that this GPU runs";
   if (gpu.shared_bytes_per_block < kLeastSharedBytes || gpu.multiprocessors > kMostRingBlocks)
-    return "the ring needs 200 KiB of shared memory a block, and at most 255 multiprocessors";
+    return "the ring needs 224 KiB of shared memory a block, and at most 255 multiprocessors";
   const FormatInfo& format = format_info(experts.format);
   const bool readable = is_readable(experts.up, format) && is_readable(experts.down, format) &&
                         (!experts.activation.gated() || is_readable(experts.gate, format));

@@ -71,6 +71,9 @@ struct RingPlan {
   RingPhase phases[2];
 };
 
+// That one launch takes.
+int most_ring_tokens(const Experts& experts, int top_k);
+
 // Why the ring cannot read this layer on this card, or null if it can.
 const char* ring_obstacle(const Experts& experts, const GpuFacts& gpu);
 

@@ -151,11 +151,24 @@ void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const GateUpPla
   });
 }
 
-void launch(Launcher& launcher, ExpertsStep step, const TilePlan& plan, Workspace& workspace) {
+ExpertsStep with_neurons(ExpertsStep step, Workspace& workspace) {
   step.neurons = take_neurons(step, workspace);
   if (!step.experts.activation.gated()) step.experts.gate = step.experts.up;
+  return step;
+}
+
+void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan) {
   std::visit([&](const auto& kernel) { launch_gate_up(launcher, step, kernel); }, plan.gate_up);
+}
+
+void launch_down(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan) {
   std::visit([&](const auto& kernel) { launch_down(launcher, step, kernel); }, plan.down);
+}
+
+void launch(Launcher& launcher, ExpertsStep step, const TilePlan& plan, Workspace& workspace) {
+  step = with_neurons(step, workspace);
+  launch_gate_up(launcher, step, plan);
+  launch_down(launcher, step, plan);
 }
 
 }  // namespace wd::cuda
