@@ -3,6 +3,7 @@
 // expert comes from memory once, and a token's sum has an order that depends on its own ids alone.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <span>
 
 #include "cpu/elementwise.h"
@@ -43,7 +44,8 @@ struct Passes {
     for (int i = 0; auto& input : inputs) input = step.x.row<uint16_t>(schedule.pair(group.places.begin + i++).token);
     Dots gate;
     Dots up;
-    if (gated) kernels.multiply({experts.format, experts.gate, group.expert, rows, inputs}, gate);
+    if (gated)
+      kernels.multiply({experts.format, experts.gate, group.expert, rows, inputs, &experts.up, group.expert}, gate);
     kernels.multiply({experts.format, experts.up, group.expert, rows, inputs}, up);
     for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
       const auto [token, slot] = schedule.pair(place);
@@ -56,14 +58,14 @@ struct Passes {
     }
   }
 
-  void add_outputs(Group group, Span rows, float* sums) const {
+  void add_outputs(Group group, int next_expert, Span rows, float* sums) const {
     const Matrix& down = step.experts.down;
     const size_t height = rows.end - rows.begin;
     Inputs storage;
     const std::span inputs(storage.data(), group.size());
     for (int i = 0; auto& input : inputs) input = scratch.neurons.row<uint16_t>(group.places.begin + i++);
     Dots dots;
-    kernels.multiply({step.experts.format, down, group.expert, rows, inputs}, dots);
+    kernels.multiply({step.experts.format, down, group.expert, rows, inputs, &down, next_expert}, dots);
     for (int place = group.places.begin, i = 0; place < group.places.end; ++place, ++i) {
       const auto [token, slot] = schedule.pair(place);
       const Floats values(dots[i].data(), height);
@@ -76,7 +78,9 @@ struct Passes {
     const size_t height = rows.end - rows.begin;
     float* sums = scratch.sums + int64_t{rows.begin} * step.tokens;
     std::fill_n(sums, height * step.tokens, 0.0F);
-    for (int group = 0; group < schedule.groups(); ++group) add_outputs(schedule.group(group), rows, sums);
+    for (int group = 0, groups = schedule.groups(); group < groups; ++group) {
+      add_outputs(schedule.group(group), schedule.group(std::min(group + 1, groups - 1)).expert, rows, sums);
+    }
     for (int token = 0; token < step.tokens; ++token, sums += height) {
       if (step.addend.data != nullptr) add_scaled(1, {step.addend.row<float>(token) + rows.begin, height}, sums);
       store(step.y, token, rows.begin, {sums, height});
@@ -98,8 +102,11 @@ void run_experts(const ExpertsStep& step, const ExpertsScratch& scratch, const K
   const int tasks = threads * kTasksAThread;
   const Tiling neurons(step.experts.intermediate, ceil_div(tasks, std::max(1, groups)));
   parallel_for(threads, int64_t{groups} * neurons.count(), [&](int64_t task) {
-    passes.compute_neurons(passes.schedule.group(static_cast<int>(task / neurons.count())),
-                           neurons.rows(static_cast<int>(task % neurons.count())));
+    // An expert's groups take the same rows in turn, which are then still in the cache.
+    const Span own = passes.schedule.groups_of(passes.schedule.group(static_cast<int>(task / neurons.count())).expert);
+    const std::div_t place =
+        std::div(static_cast<int>(task - int64_t{own.begin} * neurons.count()), own.end - own.begin);
+    passes.compute_neurons(passes.schedule.group(own.begin + place.rem), neurons.rows(place.quot));
   });
   const Tiling outputs(step.experts.hidden, tasks);
   parallel_for(threads, outputs.count(),

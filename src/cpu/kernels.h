@@ -1,4 +1,4 @@
-// The inner loops, in a portable and an AVX2 version.
+// The inner loops, in a portable, an AVX2 and an AVX-512 version.
 #pragma once
 
 #include <warpdecode/warpdecode.h>
@@ -23,6 +23,9 @@ struct Tile {
   int expert;
   Span rows;  // a multiple of kRowGroup
   std::span<const uint16_t* const> inputs;
+  // If known, whose same rows the thread takes next, so that their start can be on its way.
+  const Matrix* next_matrix = nullptr;
+  int next_expert = 0;
 };
 
 using Inputs = std::array<const uint16_t*, kMaxTileInputs>;
@@ -36,9 +39,22 @@ struct Kernels {
   void (*dequantize_row)(const QuantizeJob& job, int dense_expert, int row);  // not for packed BF16
 };
 
-// Whether this processor and context.tuning allow AVX2. Throws on tuning that the CPU back end does not know.
-bool uses_simd(const wd_context& context);
-Kernels choose_kernels(bool simd, wd_format format);
+enum class InstructionSet { kPortable, kAvx2, kAvx512 };
+
+inline InstructionSet best_instruction_set() {
+#ifdef __x86_64__
+  // Each of these implies the rest of what its kernels are compiled for.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    return has_avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
+  }
+#endif
+  return InstructionSet::kPortable;
+}
+
+// The best that this processor and context.tuning allow. Throws on tuning that the CPU back end does not know.
+InstructionSet instruction_set(const wd_context& context);
+Kernels choose_kernels(InstructionSet set, wd_format format);
 
 Kernels portable_kernels();
 
@@ -46,5 +62,9 @@ namespace avx2 {  // x86-64 only
 decltype(Kernels::multiply) multiply_for(wd_format format);
 decltype(Kernels::dequantize_row) dequantize_row_for(wd_format format);
 }  // namespace avx2
+
+namespace avx512 {  // x86-64 only
+decltype(Kernels::multiply) multiply_for(wd_format format);
+}  // namespace avx512
 
 }  // namespace wd::cpu

@@ -1,13 +1,14 @@
 """Saved checkpoints in whole engines on a GPU, with vLLM's own kernels and real CUDA graphs."""
 
 import copy
+import functools
 import os
 
 import pytest
 import torch
 from engines import assert_close_to, engine, generate, save
 
-from warpdecode.vllm import step
+from warpdecode.vllm import long_batches, step
 
 SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
 SIZES |= {"gpu_memory_utilization": 0.02}
@@ -42,15 +43,17 @@ def captured(monkeypatch):
 
 
 def serve(folder, **options):
-    """One long sequence, a few, and a batch that shrinks through every size from 70 to 1.
+    """Long sequences alone, a few together, and a batch that shrinks through every size from 70 to 1.
 
     Seeded noise chooses the tokens, so engines get nearly the same ones. A tiny model's greedy text is one short loop.
+    Each case has many prompts, since one near-tie of the router in a prompt shifts the error of all that follows it.
     """
     with engine(folder, GRAPHS, **(SIZES | options)) as llm:
+        sample = functools.partial(generate, llm, temperature=2)
         return (
-            generate(llm, lengths=(400,), shortest=200, temperature=2),
-            generate(llm, shortest=60, temperature=2),
-            generate(llm, lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, temperature=2),
+            [one for seed in range(12) for one in sample(lengths=(400,), seed=seed, shortest=20 + seed)],
+            [one for seed in range(12, 18) for one in sample(seed=seed, shortest=seed)],
+            sample(lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, prefixes=35),
         )
 
 
@@ -77,6 +80,15 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
     """These are vLLM's defaults. In FP8 the projections are quantised too, as in the released checkpoints."""
     assert_no_further_than_stock(save(tmp_path, family, format, format), tmp_path, compilation_config=COMPILED)
     assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])
+def test_long_fp8_batches_take_triton(family, tmp_path, monkeypatch):
+    sizes, run = [], long_batches.run
+    monkeypatch.setattr(long_batches, "_MOST_TOKENS", 100)
+    monkeypatch.setattr(long_batches, "run", lambda layer, x, *rest: sizes.append(len(x)) or run(layer, x, *rest))
+    assert_no_further_than_stock(save(tmp_path, family, "fp8"), tmp_path)
+    assert min(sizes) > 100
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "olmoe", "ernie-4.5"])

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from warpdecode import vllm as plugin
+from warpdecode._reviews import digest_of
 from warpdecode.vllm import experts as routed
 from warpdecode.vllm import models, reviewed
 
@@ -27,9 +28,10 @@ def test_what_the_plugin_stands_in_for_has_been_reviewed():
     found = {}
     for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
         for name in reviewed.DIGESTS:
-            owner, method = name.split(".")
-            if (function := getattr(vars(module).get(owner), method, None)) is not None:
-                found.setdefault(name, set()).add(reviewed.digest_of(function))
+            owner, _, member = name.rpartition(".")
+            function = getattr(vars(module).get(owner), member, None) if owner else vars(module).get(member)
+            if callable(function):
+                found.setdefault(name, set()).add(digest_of(function))
     known = {digest for digests in reviewed.DIGESTS.values() for digest in digests}
     assert len(found) > 60
     assert {name: digests for name, digests in found.items() if not digests & known} == {}
