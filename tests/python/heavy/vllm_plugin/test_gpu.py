@@ -6,8 +6,9 @@ import os
 
 import pytest
 import torch
-from engines import assert_close_to, engine, generate, save
+from engines import assert_close_to, engine, generate, repeated_and_afresh, save
 
+from warpdecode.vllm import captured as captured_work
 from warpdecode.vllm import long_batches, step
 
 SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
@@ -82,6 +83,18 @@ def test_compiled_models_with_piecewise_graphs(family, format, tmp_path, capture
     assert captured >= set(GRAPHS[:-1])
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_a_repeated_step_has_the_bits_of_one_that_vllm_prepares(family, tmp_path, monkeypatch, repeats):
+    graphs, capture = [], captured_work._Recorder.capture
+    monkeypatch.setattr(captured_work._Recorder, "capture", lambda *call: graphs.append(1) or capture(*call))
+    save(tmp_path, family, "mxfp4")
+    with engine(tmp_path, GRAPHS, **SIZES, enable_prefix_caching=False) as llm:
+        repeated, afresh = repeated_and_afresh(llm)
+    assert repeated == afresh
+    assert len(repeats) > 30
+    assert len(graphs) >= 9, "each of six batches has one for its inputs, and three have one for their sampler"
+
+
 @pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])
 def test_long_fp8_batches_take_triton(family, tmp_path, monkeypatch):
     sizes, run = [], long_batches.run
@@ -111,6 +124,7 @@ def test_families_that_keep_their_own_attention(family, tmp_path, said):
 def test_settings(options, tmp_path, said):
     if "speculative_config" in options:
         options = {"speculative_config": options["speculative_config"] | {"model": str(tmp_path)}}
+        options["max_num_batched_tokens"] = 2048  # with a draft model, stock's MoE workspace fails on a full batch
     assert_no_further_than_stock(save(tmp_path, "qwen3"), tmp_path, **options)
     assert said[0].startswith("warpdecode runs whole MoE blocks")
 
