@@ -71,12 +71,18 @@ TEST(CallPlan, TheRingGoesOnWhileExpertsHaveFewPairs) {
     return tokens - 1;
   };
   const ExpertsStep qwen = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 128, 8);
-  EXPECT_EQ(last_on_ring(qwen), 128);
-  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 768, 128, 8)), 80);
+  EXPECT_EQ(last_on_ring(qwen), 96);
+  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 768, 128, 8)), 64);
+  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_INT4, 2048, 768, 128, 8)), 272);
+  EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 4096, 14336, 8, 2)), 96);
   EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 512, 512, 10)), 204);
   EXPECT_EQ(last_on_ring(qwen, tuned("", WD_KERNEL_AUTO, true)), 64);
   EXPECT_EQ(last_on_ring(qwen, tuned("ring=0")), 64);
   EXPECT_EQ(last_on_ring(qwen, {}, kA100), 64);
+
+  Block with_shared = block_of(qwen);
+  with_shared.shared = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 1, 1).experts;
+  EXPECT_EQ(plan_for(with_shared, 65, 8, {}).chunk.of(ExpertSet::kRouted).design(), Design::kGrouped);
 }
 
 TEST(CallPlan, LaunchParametersAndTheTableOverrideTheRule) {

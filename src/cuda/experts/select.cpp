@@ -20,10 +20,7 @@ constexpr int64_t kLeastStepBytes = int64_t{8} << 20;  // a shared expert may be
 constexpr LongStep kLongStep{8, int64_t{224} << 20};
 constexpr LongStep kLongBf16Step{16, int64_t{640} << 20};
 
-// Beyond a decode chunk, the ring takes experts with a mean of this many pairs.
-constexpr int kRingMeanPairs = 4;
-constexpr int kInt4RingMeanPairs = 12;    // the grouped kernels sum each 32 of its columns apart
-constexpr int kMostWideRingTokens = 128;  // up to which it takes twice as many, in 8 bits or more
+bool has_few_experts(const Experts& experts, int top_k) { return experts.count <= kFewExpertsPerSlot * top_k; }
 
 // The ring reads faster than the tile kernels, and takes fewer instructions for 4 bits and for an expert with many
 // pairs. But its start costs a few more microseconds.
@@ -31,7 +28,7 @@ bool prefers_ring(const ExpertsStep& step, const Wishes& wishes) {
   const Experts& experts = step.experts;
   const int bits = format_info(experts.format).bits;
   const int64_t token_bytes = step.top_k * expert_bytes(experts);
-  const bool few_large_experts = experts.count <= kFewExpertsPerSlot * step.top_k && token_bytes >= kLargeTokenBytes;
+  const bool few_large_experts = has_few_experts(experts, step.top_k) && token_bytes >= kLargeTokenBytes;
   if (bits == 4 || few_large_experts) return true;
   if (wishes.tuning.ring_from) return step.tokens >= *wishes.tuning.ring_from;
   // One design then serves every batch, and the tile kernels fall furthest behind on FP8 down rows of one stage.
@@ -41,17 +38,26 @@ bool prefers_ring(const ExpertsStep& step, const Wishes& wishes) {
   return most_step_bytes(step) >= (step.tokens >= least.tokens ? kLeastStepBytes : least.bytes);
 }
 
+bool is_int4(const FormatInfo& format) { return format.bits == 4 && format.scale_dtype == WD_DTYPE_DEFAULT; }
+
+// The mean pairs an expert at which the grouped kernels catch up with the ring. They sum each 32 columns of INT4 apart.
+int most_ring_mean_pairs(const FormatInfo& format) {
+  if (is_int4(format)) return 17;
+  if (format.bits == 4) return format.scale_dtype == WD_E8M0 ? 4 : 7;
+  return format.exceptions ? 4 : 6;
+}
+
 // The ring needs no sort, and starts sooner than the grouped kernels, but each eight pairs of an expert cost it more.
-bool ring_outlasts_decode(const Experts& experts, int64_t tokens, int top_k, const Wishes& wishes) {
-  if (tokens > most_ring_tokens(experts, top_k) ||
-      !prefers_ring(step_of(experts, decode_chunk_tokens(top_k), top_k), wishes))
+bool ring_outlasts_decode(const Block& block, const Experts& experts, int64_t tokens, int top_k, const Wishes& wishes) {
+  const int decode_tokens = decode_chunk_tokens(top_k);
+  if (tokens > most_ring_tokens(experts, top_k) || !prefers_ring(step_of(experts, decode_tokens, top_k), wishes))
     return false;
-  if (4 * tokens <= 5 * decode_chunk_tokens(top_k)) return true;
+  // A few experts make too few tasks to keep the grouped kernels' blocks level.
+  if (has_few_experts(experts, top_k) && 2 * tokens <= 3 * decode_tokens) return true;
+  // Only the grouped kernels run a shared expert of this many tokens beside the others.
   const FormatInfo& format = format_info(experts.format);
-  const bool int4 = format.bits == 4 && format.scale_dtype == WD_DTYPE_DEFAULT;
-  const bool waits_for_memory = format.bits > 4 && tokens <= kMostWideRingTokens;
-  const int mean_pairs = int4 ? kInt4RingMeanPairs : (waits_for_memory ? 2 : 1) * kRingMeanPairs;
-  return tokens * top_k <= int64_t{mean_pairs} * experts.count;
+  if (block.shared && !is_int4(format)) return false;
+  return tokens * top_k <= int64_t{most_ring_mean_pairs(format)} * experts.count;
 }
 
 // A table's design holds only for its own batch sizes, so a batch-invariant call cannot follow it.
@@ -127,7 +133,8 @@ std::optional<Design> design_for_large_batch(const Block& block, int64_t tokens,
   if (wishes.tuning.ring == 1) return readable ? std::optional(Design::kRing) : std::nullopt;
   if (wishes.kernel == WD_KERNEL_TILE) return std::nullopt;
   const bool may_choose = readable && !wishes.batch_invariant && !wishes.tuning.ring;
-  return may_choose && ring_outlasts_decode(*block.experts, tokens, top_k, wishes) ? Design::kRing : Design::kGrouped;
+  const bool on_ring = may_choose && ring_outlasts_decode(block, *block.experts, tokens, top_k, wishes);
+  return on_ring ? Design::kRing : Design::kGrouped;
 }
 
 ExpertsPlan plan_experts(const ExpertsStep& step, const GpuFacts& gpu, const Wishes& wishes) {

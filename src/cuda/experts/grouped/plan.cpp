@@ -112,6 +112,7 @@ struct Planner {
         rows_are_wide(low, format.bits) && rows_are_wide(high, format.bits) && phase.lead * format.bits % 128 == 0;
     phase.by_tma = has_tma(gpu.code_version) && phase.wide && fits_tensor_map(low, format.bits) &&
                    fits_tensor_map(high, format.bits);
+    phase.straddles = low.weights.row_stride % kSwizzleBytes != 0;
     phase.skewed = !has_scales_in_words(low) || !has_scales_in_words(high);
     phase.has_extras = !is_plain(low) || !is_plain(high);
     for (int half = 0; half < 2; ++half) {

@@ -36,8 +36,8 @@ struct GroupedLoop {
     return {bits, span, bits == 8 || (bits == 4 && scale_dtype == WD_DTYPE_DEFAULT), code_version == 90, false};
   }
 
-  // Only in E2M1 are small groups bound by the widening, and their sums few enough.
-  [[nodiscard]] WD_HOST_DEVICE constexpr bool can_be_narrow() const { return on_hopper && bits == 4 && !scales_sums; }
+  // Wider formats wait for memory either way, and a second set of sums would not fit.
+  [[nodiscard]] WD_HOST_DEVICE constexpr bool can_be_narrow() const { return on_hopper && bits <= 8 && !sums_apart(); }
   [[nodiscard]] WD_HOST_DEVICE constexpr GroupedLoop narrowed(bool wanted) const {
     return {bits, span, scales_sums, on_hopper, wanted && can_be_narrow()};
   }
@@ -132,6 +132,7 @@ struct GroupedPhase {
   TileRows rows;
   bool wide;  // whether 16-byte copies of the weights are aligned
   bool by_tma;
+  bool straddles;   // whether boxes may end inside a line of L2, which the next box then needs
   bool plain;       // by TMA, and no tensor of metadata ends inside a word
   bool skewed;      // whether a row's scales may start inside a word
   bool has_extras;  // a bias or a global scale

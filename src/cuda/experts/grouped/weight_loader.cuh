@@ -50,8 +50,8 @@ class WeightLoader {
       if (task.pairs() == 0) break;
       const GroupedWork& work = launch_.work[task.is_down()];
       const int expert = __shfl_sync(kAllLanes, task.group().expert, 0);
-      // Weights are read once, unless the expert has several groups.
-      const bool once = __shfl_sync(kAllLanes, task.group().expert_groups, 0) == 1;
+      // Weights are read once, unless the expert has several groups or two boxes share a line.
+      const bool once = __shfl_sync(kAllLanes, task.group().expert_groups, 0) == 1 && !work.phase.straddles;
       task.for_each_tile(work.phase, [&](int tile) {
         const int row = work.phase.first_row(tile, half_);
         has_tma(kCodeVersion) && work.phase.plain ? load_tile<true>(work, expert, row, once)

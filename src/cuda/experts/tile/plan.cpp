@@ -169,7 +169,8 @@ struct Planner {
     auto plan = direct(streaming.stream, 1, step.tokens == 1 ? 1 : kDirectPairs, streaming.tiles);
     if (!plan) return plan;
     // Where pairs outnumber the experts, many blocks would find that an earlier one serves theirs.
-    const bool few_pairs = step.tokens == 1 || step.pairs() <= std::min(kMostDirectPairs, experts.count);
+    const bool few_pairs =
+        step.tokens == 1 || step.pairs() <= std::clamp(experts.count, kDirectPairs, kMostDirectPairs);
     const bool pays = few_pairs && (format.bits > 4 || step.tokens <= kMostDirectFourBitTokens) &&
                       keeps_memory_busy(*plan, step.pairs(), kMaxDirectWarps);
     if (tuning.direct_up.value_or(pays ? 1 : 0) == 0) return std::nullopt;
