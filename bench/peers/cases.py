@@ -40,7 +40,7 @@ PUBLISHED = {
         case
         for layer in (*_LAYERS, ("dsv3-tp8", "fp8"))
         for case in (
-            Case(*layer, (*_DECODE, 65, 128, 256, 512, 1024, 2048, 4096, 8192)),  # the design changes at 65
+            Case(*layer, (*_DECODE, 65, 128, 256, 512, 1024, 2048, 4096, 8192)),  # a decode chunk ends at 64
             Case(*layer, (1, 8, 64, 65, 128, 512, 2048, 8192), _SKEWED),
         )
     ),

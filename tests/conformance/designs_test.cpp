@@ -20,6 +20,7 @@ std::vector<Variant> only(std::string_view name) {
 
 WD_SUITE(Ring, each_format(only("gpu_ring")));
 WD_SUITE(Grouped, each_format(only("gpu_grouped")));
+WD_SUITE(Stripes, each_variant(only("gpu_grouped")));
 
 template <class T, size_t Count>
 T one_of(Random& random, const std::array<T, Count>& choices) {
@@ -165,6 +166,26 @@ TEST_P(Grouped, TheSumWaitsForTheSlowerOfTheSharedAndTheRoutedExperts) {
 TEST_P(Grouped, ATokensBitsAreTheSameAloneAndAmong8192) {
   check_invariance(whole_block({.format = format(), .experts = 160, .hidden = 640, .intermediate = 32}, format()),
                    {.count = 8192, .top_k = 3, .y_dtype = WD_F32}, {700, 1, 9});
+}
+
+// Tasks of one tile and of two, several to a block. The last stripe is short, and the first expert's tasks are slow.
+TEST_P(Stripes, ChangeNoBit) {
+  for (const auto& [experts, neurons] : {std::pair{40, 256}, {160, 64}}) {
+    const Layer layer(
+        ExpertsSpec{.format = WD_FORMAT_FP8_BLOCK, .experts = experts, .hidden = 2080, .intermediate = neurons});
+    const Tokens want = random_tokens(layer, {.count = 101, .top_k = 4, .y_dtype = WD_F32});
+    for (int token = 0; token < 80; ++token) want.set_ids(token, {0, token % experts, -1, experts - 1 - token % 7});
+    check(Runner(variant(), layer), want);
+    for (const char* tuning : {"stripe=1", "stripe=1280"}) {
+      Variant tuned = variant();
+      tuned.tuning = tuning;
+      std::vector<int> all(101);
+      std::iota(all.begin(), all.end(), 0);
+      const Tokens got = pick(want, all);
+      Runner(tuned, layer).run(got);
+      expect_pass(compare_bits(got, want, all), text(describe(layer, got), ", ", tuning));
+    }
+  }
 }
 
 }  // namespace

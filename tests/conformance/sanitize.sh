@@ -4,7 +4,7 @@
 set -euo pipefail
 
 program=${1:?usage: sanitize.sh CONFORMANCE_TEST [GTEST_FILTER]}
-filter=${2:-'Sanitizer*gpu_scalar:Sanitizer*gpu_tile:Sanitizer*gpu_direct:Sanitizer.WholeSteps*gpu_ring:Sanitizer.WholeSteps/mxfp4_gpu_cramped:Sanitizer.Metadata*gpu_ring:Sanitizer*gpu_grouped:SanitizerOnce*gpu_odd'}
+filter=${2:-'Sanitizer*gpu_scalar:Sanitizer*gpu_tile:Sanitizer*gpu_direct:Sanitizer.WholeSteps*gpu_ring:Sanitizer.WholeSteps/mxfp4_gpu_cramped:Sanitizer.Metadata*gpu_ring:Sanitizer*gpu_grouped:Sanitizer*/fp8_gpu_striped:SanitizerOnce*gpu_odd'}
 sanitizer=$(PATH=$PATH:/usr/local/cuda/bin command -v compute-sanitizer) || {
   echo "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit" >&2
   exit 1

@@ -71,7 +71,7 @@ TEST(CallPlan, TheRingGoesOnWhileExpertsHaveFewPairs) {
     return tokens - 1;
   };
   const ExpertsStep qwen = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 128, 8);
-  EXPECT_EQ(last_on_ring(qwen), 96);
+  EXPECT_EQ(last_on_ring(qwen), 112);
   EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 2048, 768, 128, 8)), 64);
   EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_INT4, 2048, 768, 128, 8)), 272);
   EXPECT_EQ(last_on_ring(dense_step(WD_FORMAT_MXFP4, 4096, 14336, 8, 2)), 96);
@@ -79,10 +79,6 @@ TEST(CallPlan, TheRingGoesOnWhileExpertsHaveFewPairs) {
   EXPECT_EQ(last_on_ring(qwen, tuned("", WD_KERNEL_AUTO, true)), 64);
   EXPECT_EQ(last_on_ring(qwen, tuned("ring=0")), 64);
   EXPECT_EQ(last_on_ring(qwen, {}, kA100), 64);
-
-  Block with_shared = block_of(qwen);
-  with_shared.shared = dense_step(WD_FORMAT_FP8_BLOCK, 2048, 768, 1, 1).experts;
-  EXPECT_EQ(plan_for(with_shared, 65, 8, {}).chunk.of(ExpertSet::kRouted).design(), Design::kGrouped);
 }
 
 TEST(CallPlan, LaunchParametersAndTheTableOverrideTheRule) {
@@ -163,6 +159,20 @@ TEST(GroupedPlan, EachColumnOfAStepHasOnePlaceInIt) {
       EXPECT_EQ(column_at_place(format.bits, place_of_column(format.bits, column)), column) << format.name;
     }
   }
+}
+
+TEST(GroupedPlan, StripesAreForOutputsThatLeaveL2AndThatTheSumKeepsUpWith) {
+  const Block deepseek = block_of(dense_step(WD_FORMAT_FP8_BLOCK, 7168, 256, 256, 8));
+  const auto plan = [&](int tokens, const GpuFacts& gpu) {
+    const CallPlan call = plan_for(deepseek, tokens, 8, tuned("", WD_KERNEL_GROUPED), gpu);
+    return std::get<GroupedPlan>(call.chunk.of(ExpertSet::kRouted).kernels);
+  };
+  EXPECT_EQ(plan(64, kH100).stripe_tasks, 0);
+  EXPECT_EQ(plan(256, kH100).stripe_tasks, 2);
+  EXPECT_EQ(plan(512, kH100).stripe_tasks, 1);
+  EXPECT_EQ(plan(1024, kH100).stripe_tasks, 0);
+  EXPECT_EQ(plan(512, kA100).stripe_tasks, 0);
+  EXPECT_LE(plan(512, kH100).layout.shared_bytes(), kH100.shared_bytes_per_block - 2048);
 }
 
 TEST(GroupedPlan, AStageOfInputsHoldsWholeTurnsOrHalfOfOne) {

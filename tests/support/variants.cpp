@@ -55,6 +55,11 @@ constexpr Variant kVariants[] = {
      .plans = "grouped",
      .kernel = WD_KERNEL_GROUPED,
      .overlap_launch = true},
+    {.name = "gpu_striped",
+     .device = WD_DEVICE_CUDA,
+     .plans = "grouped",
+     .kernel = WD_KERNEL_GROUPED,
+     .tuning = "stripe=1"},
     {.name = "gpu_auto", .device = WD_DEVICE_CUDA, .plans = "@(scalar|tile/*|ring/*|grouped)"},
 };
 

@@ -18,8 +18,8 @@ ExpertsStep with_neurons(ExpertsStep step, Workspace& workspace);
 void launch_gate_up(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan);
 void launch_down(Launcher& launcher, const ExpertsStep& step, const TilePlan& plan);
 
-void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, const GroupedPlan& routed_plan,
-                         const ExpertsStep& shared_step, const GroupedPlan& shared_plan, Workspace& workspace);
+void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, GroupedPlan routed_plan,
+                         const ExpertsStep& shared_step, GroupedPlan shared_plan, Workspace& workspace);
 
 void launch_convert(Launcher& launcher, const ConvertStep& step);
 

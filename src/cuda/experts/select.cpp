@@ -38,26 +38,20 @@ bool prefers_ring(const ExpertsStep& step, const Wishes& wishes) {
   return most_step_bytes(step) >= (step.tokens >= least.tokens ? kLeastStepBytes : least.bytes);
 }
 
-bool is_int4(const FormatInfo& format) { return format.bits == 4 && format.scale_dtype == WD_DTYPE_DEFAULT; }
-
 // The mean pairs an expert at which the grouped kernels catch up with the ring. They sum each 32 columns of INT4 apart.
 int most_ring_mean_pairs(const FormatInfo& format) {
-  if (is_int4(format)) return 17;
-  if (format.bits == 4) return format.scale_dtype == WD_E8M0 ? 4 : 7;
-  return format.exceptions ? 4 : 6;
+  if (format.bits == 4 && format.scale_dtype == WD_DTYPE_DEFAULT) return 17;
+  return format.exceptions || (format.bits == 4 && format.scale_dtype == WD_E8M0) ? 4 : 7;
 }
 
 // The ring needs no sort, and starts sooner than the grouped kernels, but each eight pairs of an expert cost it more.
-bool ring_outlasts_decode(const Block& block, const Experts& experts, int64_t tokens, int top_k, const Wishes& wishes) {
+bool ring_outlasts_decode(const Experts& experts, int64_t tokens, int top_k, const Wishes& wishes) {
   const int decode_tokens = decode_chunk_tokens(top_k);
   if (tokens > most_ring_tokens(experts, top_k) || !prefers_ring(step_of(experts, decode_tokens, top_k), wishes))
     return false;
   // A few experts make too few tasks to keep the grouped kernels' blocks level.
   if (has_few_experts(experts, top_k) && 2 * tokens <= 3 * decode_tokens) return true;
-  // Only the grouped kernels run a shared expert of this many tokens beside the others.
-  const FormatInfo& format = format_info(experts.format);
-  if (block.shared && !is_int4(format)) return false;
-  return tokens * top_k <= int64_t{most_ring_mean_pairs(format)} * experts.count;
+  return tokens * top_k <= int64_t{most_ring_mean_pairs(format_info(experts.format))} * experts.count;
 }
 
 // A table's design holds only for its own batch sizes, so a batch-invariant call cannot follow it.
@@ -89,7 +83,7 @@ Plan fitting(const std::optional<Plan>& plan, Design design, const GpuFacts& gpu
 
 ExpertsPlan plan_design(Design design, const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   if (design == Design::kScalar) return {plan_scalar(step.experts)};
-  if (design == Design::kGrouped) return {fitting(plan_grouped(step, gpu), design, gpu)};
+  if (design == Design::kGrouped) return {fitting(plan_grouped(step, gpu, tuning), design, gpu)};
   if (design == Design::kRing && ring_obstacle(step.experts, gpu) == nullptr) {
     if (const std::optional<BurstPlans> burst = plan_burst(step, gpu, tuning)) return {*burst};
     return {plan_ring(step, gpu, tuning)};
@@ -133,7 +127,7 @@ std::optional<Design> design_for_large_batch(const Block& block, int64_t tokens,
   if (wishes.tuning.ring == 1) return readable ? std::optional(Design::kRing) : std::nullopt;
   if (wishes.kernel == WD_KERNEL_TILE) return std::nullopt;
   const bool may_choose = readable && !wishes.batch_invariant && !wishes.tuning.ring;
-  const bool on_ring = may_choose && ring_outlasts_decode(block, *block.experts, tokens, top_k, wishes);
+  const bool on_ring = may_choose && ring_outlasts_decode(*block.experts, tokens, top_k, wishes);
   return on_ring ? Design::kRing : Design::kGrouped;
 }
 

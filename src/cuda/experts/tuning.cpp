@@ -41,6 +41,7 @@ constexpr std::array kKnobs{
     Knob{"ring_lone_warps", &Tuning::ring_lone_warps, 0, 1},
     Knob{"ring_late_pairs", &Tuning::ring_late_pairs, 1, kMostRingGroupPairs},
     Knob{"burst", &Tuning::burst, 0, 1},
+    Knob{"stripe", &Tuning::stripe, 0, 1 << 16},
 };
 
 void apply(Tuning& tuning, std::string_view setting) {

@@ -44,6 +44,8 @@ struct Tuning {
   std::optional<int> ring_lone_warps;
   std::optional<int> ring_late_pairs;
   std::optional<int> burst;
+
+  std::optional<int> stripe;
 };
 
 struct Knob {

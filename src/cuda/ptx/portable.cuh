@@ -86,10 +86,10 @@ __device__ __forceinline__ void load_global_if(bool wanted, uint32_t& value, con
 }
 
 // Whoever then reads the count with load_acquired() sees all that this thread had written or seen.
-__device__ __forceinline__ void count_released(uint32_t* count, bool wanted) {
+__device__ __forceinline__ void count_released(uint32_t* count, uint32_t addend, bool wanted) {
   asm volatile(
-      "{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted red.add.release.gpu.global.u32 [%0], 1; }" ::"l"(count),
-      "r"(int{wanted})
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %1, 0; @wanted red.add.release.gpu.global.u32 [%0], %2; }" ::"l"(count),
+      "r"(int{wanted}), "r"(addend)
       : "memory");
 }
 __device__ __forceinline__ uint32_t load_acquired(const uint32_t* count) {
@@ -131,6 +131,15 @@ __device__ __forceinline__ void store_global(const void* address, float2 value, 
   asm volatile(
       "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
       "f"(value.x), "f"(value.y), "r"(int{wanted}));
+}
+// L2 gives these lines up last.
+__device__ __forceinline__ void store_to_keep(const void* address, float2 value, bool wanted) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %3, 0; @wanted st.global.L2::cache_hint.v2.f32 [%0], {%1, %2}, %4; }" ::
+          "l"(address),
+      "f"(value.x), "f"(value.y), "r"(int{wanted}), "l"(policy));
 }
 
 __device__ __forceinline__ void prefetch_line(const void* address) {

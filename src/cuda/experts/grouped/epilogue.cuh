@@ -6,7 +6,8 @@
 
 namespace wd::cuda {
 
-template <int Bits, int Sums>
+// Keep: whether the outputs are few enough that L2 may hold them until they are summed.
+template <int Bits, int Sums, bool Keep>
 struct TileEpilogue {
   const GroupedWork& work;
   const GroupMember* members;
@@ -59,7 +60,9 @@ struct TileEpilogue {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float2 outputs{extras[0].finish(results[first / 2 + i]), extras[1].finish(results[first / 2 + 2 + i])};
-        store_global(output_row(column, two.of[i].pair), outputs, first + i < lane_pairs);
+        const uint8_t* place = output_row(column, two.of[i].pair);
+        const bool wanted = first + i < lane_pairs;
+        Keep ? store_to_keep(place, outputs, wanted) : store_global(place, outputs, wanted);
       }
     }
   }

@@ -54,7 +54,7 @@ __device__ __forceinline__ void consume(const GroupedLaunch& launch) {
             });
         RowExtras extras[2];
         rows.finish(task.group().expert, extras);
-        TileEpilogue<kBits, Most / 2>{work, task.members(), results, extras, pairs, tile}.store();
+        TileEpilogue<kBits, Most / 2, kIsNarrow<Codec>>{work, task.members(), results, extras, pairs, tile}.store();
       };
       if constexpr (kMostPairs > kBriefPairs) {
         if (pairs > kBriefPairs) return take_tile.template operator()<kBriefPairs, kMostPairs>();
@@ -79,6 +79,7 @@ __device__ __forceinline__ void run_block(const GroupedLaunch& launch) {
   __syncthreads();
   if (warp < 2) WeightLoader<Codec>(launch, warp).guess();
   if (launch.needs == Needs::kEverything) wait_for_earlier_kernels();
+  if (loop_of<Codec>().has_room_for_sums() && launch.stripe_tasks != 0) release_next_kernel();
   if (warp >= kGroupedProducerWarps) {
     grow_registers<loop_of<Codec>().consumer_registers()>();
     consume<Codec>(launch);
@@ -93,7 +94,7 @@ __device__ __forceinline__ void run_block(const GroupedLaunch& launch) {
 }
 
 template <class Codec>
-__global__ void __launch_bounds__(kProducerThreads + kConsumerThreads<Codec>, 1)
+__global__ void __launch_bounds__(loop_of<Codec>().warps_sharing_registers() * kWarpSize, 1)
     grouped_experts(const __grid_constant__ GroupedLaunch launch) {
   // Only Hopper's code has the narrow build.
   if constexpr (loop_of<Codec>().narrow == kIsNarrow<Codec>) run_block<Codec>(launch);
@@ -139,7 +140,9 @@ void launch_tasks(Launcher& launcher, const GroupedStep& experts, const Rows* x,
       .record_bytes = group_record_bytes(plan.group_pairs),
       .counts = scratch.counts,
       .claimed_tasks =
-          scratch.claimed_tasks + (slab != nullptr ? 1 + slab->first_row(slab->first_tile, 0) / kSlabStepColumns : 0)};
+          scratch.claimed_tasks + (slab != nullptr ? 1 + slab->first_row(slab->first_tile, 0) / kSlabStepColumns : 0),
+      .stripe_counts = scratch.stripe_counts,
+      .stripe_tasks = plan.stripe_tasks};
   launch.work[0].phase.group_tasks = plan.gate_up.group_tasks;
   if (x != nullptr) launch.work[0] = work_of(experts, plan.gate_up, *x);
   if (slab != nullptr) launch.work[1] = work_of(experts, *slab, {});
@@ -188,9 +191,10 @@ void launch(Launcher& launcher, ExpertsStep step, const GroupedPlan& plan, Works
   launch_slabs(launcher, routed, sort_pairs(launcher, routed), nullptr);
 }
 
-// The shared expert's few, long gate/up tasks start first.
-void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, const GroupedPlan& routed_plan,
-                         const ExpertsStep& shared_step, const GroupedPlan& shared_plan, Workspace& workspace) {
+// The shared expert's few, long gate/up tasks start first. Its down tasks come last, so no stripe is whole any sooner.
+void launch_side_by_side(Launcher& launcher, const ExpertsStep& routed_step, GroupedPlan routed_plan,
+                         const ExpertsStep& shared_step, GroupedPlan shared_plan, Workspace& workspace) {
+  routed_plan.stripe_tasks = shared_plan.stripe_tasks = 0;
   const GroupedStep shared{shared_step, shared_plan, GroupedScratch::of(shared_step, workspace)};
   const GroupedStep routed{routed_step, routed_plan, GroupedScratch::of(routed_step, workspace)};
   const Rows x = sort_pairs(launcher, routed);

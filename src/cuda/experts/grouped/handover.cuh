@@ -1,5 +1,6 @@
-// A group's down tasks start once all of its gate/up tasks have stored their neurons, whichever blocks had those. The
-// input warps keep the counts, since a trip to L2 would hold the consumers up.
+// A group's down tasks start once all of its gate/up tasks have stored their neurons, whichever blocks had those, and a
+// stripe is summed once its down tasks have stored their outputs. The input warps keep the counts, since a trip to L2
+// would hold the consumers up.
 #pragma once
 
 #include "cuda/experts/grouped/queue.cuh"
@@ -30,7 +31,7 @@ class Handover {
     if (unannounced_ < 0) return;
     tasks.wait_until_previous_is_free();
     const uint32_t lane = fresh_lane_index();
-    count_released(lane != 0 ? &launch_.record(unannounced_)->finished_tasks : &launch_.counts->finished_tasks,
+    count_released(lane != 0 ? &launch_.record(unannounced_)->finished_tasks : &launch_.counts->finished_tasks, 1,
                    lane < 2);
     unannounced_ = -1;
   }
@@ -38,9 +39,24 @@ class Handover {
   // One of the two warps will tell.
   __device__ void owe(int group) { unannounced_ = warp_index() % 2 == 0 ? __shfl_sync(kAllLanes, group, 0) : -1; }
 
+  // Counts the ring's current task for its stripe. The other warp tells of a stripe once the block has left it.
+  __device__ __forceinline__ void enter_stripe(int stripe, const BufferRing& tasks) {
+    if (launch_.stripe_tasks == 0 || warp_index() % 2 == 0) return;
+    stripe = __shfl_sync(kAllLanes, stripe, 0);
+    if (stripe != stripe_ && stripe_tasks_ != 0) {
+      tasks.wait_until_previous_is_free();
+      count_released(launch_.stripe_counts + stripe_, stripe_tasks_, fresh_lane_index() == 0);
+      stripe_tasks_ = 0;
+    }
+    stripe_ = stripe;
+    ++stripe_tasks_;
+  }
+
  private:
   const GroupedLaunch& launch_;
   int unannounced_ = -1;
+  int stripe_ = 0;
+  int stripe_tasks_ = 0;
   bool all_finished_ = false;
 };
 

@@ -11,6 +11,7 @@ constexpr int kInputThreads = 2 * kWarpSize;
 template <class Codec>
 __device__ __forceinline__ void load_inputs(const GroupedLaunch& launch) {
   constexpr int kRows = loop_of<Codec>().most_pairs() / 8;
+  constexpr bool kMayStripe = loop_of<Codec>().has_room_for_sums();
   const GroupedLayout& layout = launch.layout;
   BufferRing stages = BufferRing::of_inputs(layout);
   Handover handover(launch);
@@ -18,9 +19,13 @@ __device__ __forceinline__ void load_inputs(const GroupedLaunch& launch) {
     tasks.wait_until_full();
     const Task task(layout, tasks);
     const int pairs = task.pairs();
-    if (pairs == 0) return handover.announce(tasks);
+    if (pairs == 0) {
+      if (kMayStripe) handover.enter_stripe(-1, tasks);
+      return handover.announce(tasks);
+    }
     const int down = task.is_down();
     const int group = task.group_index();
+    const int stripe = task.stripe();
     const GroupedWork& work = launch.work[down];
     const GroupedPhase& phase = work.phase;
     if (down) handover.await(group, tasks);
@@ -58,6 +63,7 @@ __device__ __forceinline__ void load_inputs(const GroupedLaunch& launch) {
     });
     handover.announce(tasks);
     if (!down) handover.owe(group);
+    if (kMayStripe && down) handover.enter_stripe(stripe, tasks);
   }
 }
 

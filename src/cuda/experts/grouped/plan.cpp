@@ -13,6 +13,10 @@ constexpr int kLeastBlockTasks = 6;
 constexpr int kMostNarrowMeanPairs = 64;
 constexpr int kGuessedBoxes = 4;
 constexpr int64_t kSlabBytes = int64_t{512} << 20;
+constexpr int kStripeKibibytes = 8 << 10;
+constexpr int64_t kLeastStripedBytes = 24 << 20;  // fewer outputs stay in L2 anyway
+constexpr int kLeastWeightsPerOutput = 12;        // in down, or the sum falls behind it
+constexpr int kSumSharedBytes = 2 << 10;          // that the driver sets aside for two blocks of the sum
 
 int64_t least_slab_bytes(const ExpertsStep& step) { return int64_t{step.pairs()} * kSlabStepColumns * sizeof(float); }
 
@@ -26,6 +30,14 @@ int slab_columns_of(const ExpertsStep& step) {
 GroupedLoop loop_of(const ExpertsStep& step, int code_version) {
   const FormatInfo& format = format_info(step.experts.format);
   return GroupedLoop::of(format.bits, format.span, format.scale_dtype, code_version);
+}
+
+// Taller tiles gain nothing on a layer that only the lower ones cut evenly.
+GroupedLoop choose_loop(const ExpertsStep& step, int code_version) {
+  const GroupedLoop wide = loop_of(step, code_version);
+  const GroupedLoop narrow = wide.narrowed(step.pairs() <= kMostNarrowMeanPairs * step.experts.count);
+  const int rows = step.experts.hidden;
+  return rows % wide.tile_rows() == 0 && rows % narrow.tile_rows() != 0 ? wide : narrow;
 }
 
 int group_pairs_of(const ExpertsStep& step, const GroupedLoop& loop) {
@@ -73,15 +85,28 @@ struct Planner {
   [[nodiscard]] GroupedLayout lay_out() const {
     GroupedLayout layout{};
     layout.metadata_bytes = std::max(plan.gate_up.metadata.bytes, plan.down.metadata.bytes);
+    const int room = gpu.shared_bytes_per_block - (plan.stripe_tasks != 0 ? kSumSharedBytes : 0);
     for (int buffers = 2 * kMostBuffers; buffers >= 4; --buffers) {
       layout.input_buffers = buffers / 2;
       layout.box_buffers = buffers - layout.input_buffers;
       layout.inputs_offset = layout.box_buffers * plan.loop.box_bytes();
       layout.metadata_offset = layout.inputs_offset + layout.input_buffers * plan.loop.input_stage_bytes();
       layout.tasks_offset = layout.metadata_offset + layout.box_buffers * layout.metadata_bytes;
-      if (layout.shared_bytes() <= gpu.shared_bytes_per_block) break;
+      if (layout.shared_bytes() <= room) break;
     }
     return layout;
+  }
+
+  [[nodiscard]] int choose_stripe_tasks(const Tuning& tuning) const {
+    const int64_t column_bytes = step.pairs() * int64_t{sizeof(float)};
+    const bool pays = column_bytes * experts.hidden >= kLeastStripedBytes &&
+                      kLeastWeightsPerOutput * int64_t{step.pairs()} <= int64_t{experts.count} * experts.intermediate;
+    const int64_t bytes = int64_t{tuning.stripe.value_or(pays ? kStripeKibibytes : 0)} << 10;
+    if (bytes == 0 || !plan.loop.has_room_for_sums() || plan.slab_columns < experts.hidden) return 0;
+    const int tasks = plan.down.group_tasks.divisor;
+    const int for_bytes = static_cast<int>(bytes / (column_bytes * plan.down.task_tiles * tile_rows));
+    const int wanted = std::max(for_bytes, ceil_div(tasks, kMostStripes));
+    return wanted < tasks ? wanted : 0;
   }
 
   void share_out(GroupedPhase& phase) const {
@@ -155,6 +180,7 @@ GroupedScratch GroupedScratch::of(const ExpertsStep& step, Workspace& workspace)
   scratch.counts = reinterpret_cast<GroupedCounts*>(workspace.take_bytes(sizeof(GroupedCounts)));
   scratch.claimed_tasks =
       reinterpret_cast<uint32_t*>(workspace.take_bytes(most_grouped_launches(experts) * sizeof(uint32_t)));
+  scratch.stripe_counts = reinterpret_cast<uint32_t*>(workspace.take_bytes(kMostStripes * sizeof(uint32_t)));
   scratch.groups = workspace.take_bytes(int64_t{groups} * group_record_bytes(group_pairs_of(step, loop_of(step, 90))));
   scratch.ordered_x = workspace.take(step.tokens, round_up(experts.hidden, kSwizzleColumns), WD_BF16);
   scratch.neurons = workspace.take(step.pairs(), round_up(experts.intermediate + most_lead, kSwizzleColumns), WD_BF16);
@@ -166,10 +192,10 @@ GroupedScratch GroupedScratch::of(const ExpertsStep& step, Workspace& workspace)
   return scratch;
 }
 
-std::optional<GroupedPlan> plan_grouped(const ExpertsStep& step, const GpuFacts& gpu) {
+std::optional<GroupedPlan> plan_grouped(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning) {
   const Experts& experts = step.experts;
   GroupedPlan plan{};
-  plan.loop = loop_of(step, gpu.code_version).narrowed(step.pairs() <= kMostNarrowMeanPairs * experts.count);
+  plan.loop = choose_loop(step, gpu.code_version);
   plan.group_pairs = group_pairs_of(step, plan.loop);
   plan.most_groups = most_groups(step, plan.group_pairs);
   plan.top_k = FastDivisor::of(step.top_k);
@@ -179,6 +205,7 @@ std::optional<GroupedPlan> plan_grouped(const ExpertsStep& step, const GpuFacts&
   plan.gate_up = experts.activation.gated()
                      ? planner.plan_phase(TileRows::kGateAndUp, experts.gate, experts.up, plan.down.lead)
                      : planner.plan_phase(TileRows::kUp, experts.up, experts.up, plan.down.lead);
+  plan.stripe_tasks = planner.choose_stripe_tasks(tuning);
   plan.layout = planner.lay_out();
   const bool guesses = plan.gate_up.by_tma && step.pairs() >= 2 * experts.count;
   plan.guessed_boxes = guesses ? std::min(plan.gate_up.boxes, kGuessedBoxes) : 0;

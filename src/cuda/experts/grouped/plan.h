@@ -1,10 +1,12 @@
-// How the grouped kernels divide a step. docs/kernels.md draws a group, a tile, a box and a task.
+// How the grouped kernels divide a step. docs/kernels.md draws a group, a tile, a box and a task, and explains
+// slabs and stripes.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
 #include "base/fast_divisor.h"
+#include "cuda/experts/tuning.h"
 #include "cuda/gpu_facts.h"
 #include "ops/moe/views.h"
 #include "ops/workspace.h"
@@ -22,6 +24,7 @@ constexpr int kGroupWidthStep = 16;  // the main loop is compiled for each multi
 constexpr int kMostGroupPairs = 192;
 constexpr int kQueuedTasks = 4;
 constexpr int kMostBuffers = 5;
+constexpr int kMostStripes = 64;
 constexpr int kSlabStepColumns = 768;  // whole tiles of either height
 
 // The main loop's sizes, for a format in the code for an architecture.
@@ -30,7 +33,7 @@ struct GroupedLoop {
   int span;
   bool scales_sums;  // its scales cannot go into BF16 weights exactly
   bool on_hopper;    // where warpgroups can trade registers
-  bool narrow;       // a build for small groups, with one more warpgroup and so fewer registers
+  bool narrow;       // a build for small groups, whose sums take fewer registers
 
   static WD_HOST_DEVICE constexpr GroupedLoop of(int bits, int span, wd_dtype scale_dtype, int code_version) {
     return {bits, span, bits == 8 || (bits == 4 && scale_dtype == WD_DTYPE_DEFAULT), code_version == 90, false};
@@ -46,7 +49,10 @@ struct GroupedLoop {
   [[nodiscard]] WD_HOST_DEVICE constexpr bool changes_unit() const { return scales_sums && span == 128; }
   [[nodiscard]] WD_HOST_DEVICE constexpr bool sums_apart() const { return scales_sums && !changes_unit(); }
 
-  [[nodiscard]] WD_HOST_DEVICE constexpr int consumer_warps() const { return narrow ? 16 : 12; }
+  // What a narrow build saves goes to a fourth warpgroup in 4 bits, and in FP8 to blocks that sum stripes beside it.
+  [[nodiscard]] WD_HOST_DEVICE constexpr bool has_room_for_sums() const { return narrow && bits == 8; }
+  [[nodiscard]] WD_HOST_DEVICE constexpr int warps_sharing_registers() const { return narrow ? 20 : 16; }
+  [[nodiscard]] WD_HOST_DEVICE constexpr int consumer_warps() const { return narrow && bits == 4 ? 16 : 12; }
   [[nodiscard]] WD_HOST_DEVICE constexpr int consumer_registers() const { return narrow ? 104 : 152; }
   [[nodiscard]] WD_HOST_DEVICE constexpr int tile_rows() const { return 16 * consumer_warps(); }
   [[nodiscard]] WD_HOST_DEVICE constexpr int box_bytes() const { return tile_rows() * kSwizzleBytes; }
@@ -182,6 +188,7 @@ struct GroupedCounts {
 struct GroupedScratch {
   GroupedCounts* counts;
   uint32_t* claimed_tasks;  // of each launch
+  uint32_t* stripe_counts;  // of finished tasks
   uint8_t* groups;
   Rows ordered_x;     // BF16 [T, H in whole steps]
   Rows neurons;       // BF16 [pairs, places]
@@ -196,6 +203,7 @@ struct GroupedPlan {
   FastDivisor top_k;
   GroupedLoop loop;
   int slab_columns;  // of y, whose pairs' outputs the workspace holds at once
+  int stripe_tasks;  // that each group has in a stripe, or 0 for no stripes
   GroupedPhase gate_up;
   GroupedPhase down;
   GroupedLayout layout;
@@ -206,6 +214,6 @@ struct GroupedPlan {
 inline int most_grouped_launches(const Experts& experts) { return 1 + ceil_div(experts.hidden, kSlabStepColumns); }
 
 // Empty when the card has too little shared memory.
-std::optional<GroupedPlan> plan_grouped(const ExpertsStep& step, const GpuFacts& gpu);
+std::optional<GroupedPlan> plan_grouped(const ExpertsStep& step, const GpuFacts& gpu, const Tuning& tuning);
 
 }  // namespace wd

@@ -61,6 +61,8 @@ struct GroupedLaunch {
   int record_bytes;
   GroupedCounts* counts;
   uint32_t* claimed_tasks;
+  uint32_t* stripe_counts;
+  int stripe_tasks;
 
   // From L2, since a launch that does not wait may find an earlier call's count in L1.
   __device__ int count_groups() const { return __ldcg(&counts->groups); }
@@ -133,8 +135,8 @@ class BufferRing {
   uint32_t parity_ = 0;
 };
 
-// A run of one group's tiles, in the queue: the first tile, the group's number, whether it is down's, and then a
-// copy of the group's record.
+// A run of one group's tiles, in the queue: the first tile, the group's number, whether it is down's, its stripe, and
+// then a copy of the group's record.
 class Task {
  public:
   __device__ Task(const GroupedLayout& layout, const BufferRing& ring)
@@ -143,6 +145,7 @@ class Task {
   __device__ int& first_tile() const { return smem<int>(offset_); }
   __device__ int& group_index() const { return smem<int>(offset_ + 4); }
   __device__ int& work_index() const { return smem<int>(offset_ + 8); }
+  __device__ int& stripe() const { return smem<int>(offset_ + 12); }
   __device__ uint32_t record() const { return offset_ + 16; }
   __device__ const GroupHeader& group() const { return smem<GroupHeader>(record()); }
   __device__ const GroupMember* members() const { return &smem<GroupMember>(record() + sizeof(GroupHeader)); }

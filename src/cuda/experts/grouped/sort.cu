@@ -105,6 +105,7 @@ __device__ __forceinline__ void write_headers(const Sort& sort, ExpertGroups min
     header(mine.first + i) = {int(threadIdx.x), min(mine.size, pairs - i * mine.size), groups, 0};
   if (threadIdx.x == 0) header(all_groups) = {}, *sort.scratch.counts = {all_groups, 0};
   for (int i = threadIdx.x; i < sort.launches; i += kThreads) sort.scratch.claimed_tasks[i] = 0;
+  if (threadIdx.x < kMostStripes) sort.scratch.stripe_counts[threadIdx.x] = 0;
 }
 
 template <int InFlight>

@@ -73,14 +73,25 @@ class WeightLoader {
     const bool down = launch_.has_down && index >= gate_up_tasks;
     if (down) index -= gate_up_tasks;
     const GroupedPhase& phase = launch_.work[down].phase;
-    const int group = min(phase.group_tasks.divide(index), groups);
+    int group = min(phase.group_tasks.divide(index), groups);
+    int place = phase.group_tasks.remainder(index);
+    uint32_t stripe = 0;
+    if (loop_of<Codec>().has_room_for_sums() && down && launch_.stripe_tasks != 0 && group < groups) {
+      stripe = uint32_t(index) / uint32_t(groups * launch_.stripe_tasks);
+      const uint32_t first = stripe * launch_.stripe_tasks;
+      const uint32_t tasks = min(launch_.stripe_tasks, phase.group_tasks.divisor - int(first));
+      const uint32_t rest = index - first * groups;
+      group = rest / tasks;
+      place = first + rest % tasks;
+    }
     const auto* record = reinterpret_cast<const uint8_t*>(launch_.record(group));
     ring.wait_until_free();
 #pragma unroll 1
     for (int byte = 16 * threadIdx.x; byte < launch_.record_bytes; byte += 16 * kWarpSize)
       copy_16_async(smem_address(task.record() + byte), record + byte, true);
     if (threadIdx.x == 0) {
-      task.first_tile() = phase.first_tile + phase.group_tasks.remainder(index) * phase.task_tiles;
+      task.first_tile() = phase.first_tile + place * phase.task_tiles;
+      task.stripe() = stripe;
       task.group_index() = group;
       task.work_index() = down;
     }
