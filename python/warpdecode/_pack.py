@@ -1,6 +1,7 @@
 """Packed BF16. Its size depends on the weights, so packing is a plain call and not an operator."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from ._views import require_form, views_of
 from .options import PACKED_BF16, ExpertsOptions
 
 _ROWS_A_SPARE_ENTRY = 16
+_LEAST_FREE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,17 @@ def _source(dense: torch.Tensor) -> tuple[abi.Matrices, abi.Dense]:
     )
 
 
+def _call_packer(function: Any, device: torch.device, *arguments: Any) -> None:
+    """It allocates its own scratch memory, and torch's cache of freed weights may fill the card."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < _LEAST_FREE_BYTES:
+        torch.cuda.empty_cache()
+    call(function, device, *arguments)
+
+
 def measure_packing(weights: torch.Tensor) -> Packing:
     """The size of BF16 [E,N,K] weights in `bf16-packed`, and whether they gain by it. Nothing is packed."""
     dense, found = _readable(weights), abi.Packing()
-    call(abi.lib.wd_measure_packing, dense.device, *_source(dense), found)
+    _call_packer(abi.lib.wd_measure_packing, dense.device, *_source(dense), found)
     return Packing(
         found.exceptions, found.exception_list_bytes, found.packed_bytes, found.most_row_exceptions, bool(found.gains)
     )
@@ -67,5 +76,5 @@ def pack(weights: torch.Tensor, packing: Packing) -> list[torch.Tensor | None]:
     planes = [codes, scales, None, None, None, records, listed]
     matrices, source = _source(dense)
     target = _structs.projection_struct(views_of(planes), "result", matrices, options, dense.device)
-    call(abi.lib.wd_pack, dense.device, matrices, source, target)
+    _call_packer(abi.lib.wd_pack, dense.device, matrices, source, target)
     return planes

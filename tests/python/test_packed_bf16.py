@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from layers import E, H, I, assert_close, random_batch, random_matrices, reference_experts
@@ -122,3 +124,15 @@ def test_a_checkpoint_is_packed_as_it_loads(tmp_path, device):
     assert {entry.format for entry in model.warpdecode_report.entries} == {FORMAT}
     down = wd.dequantize(model.model.layers[0].mlp.experts.down, FORMAT)
     assert torch.equal(bits(down).cpu(), bits(stock.model.layers[0].mlp.experts.down_proj.data))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_packing_when_torchs_cache_holds_the_whole_card():
+    weights = torch.randn(128, 2048, 128, device="cuda").bfloat16()
+    expected, held = wd.quantize(weights, FORMAT).tensors(), []
+    for size in (1 << 30, 1 << 25, 1 << 20):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    held.clear()
+    assert torch.equal(wd.quantize(weights, FORMAT).tensors()[0], expected[0])

@@ -14,7 +14,7 @@ from .. import _forward, abi
 from .._operands import MaybeTensor, flatten
 from .._unfit import UnfitError, require
 from ..options import ExpertsOptions, RoutingRule, encode
-from . import dense, long_batches
+from . import dense
 from .reviewed import reason_of, require_plain, require_reviewed
 
 logger = init_logger("vllm.warpdecode")
@@ -136,8 +136,6 @@ class MoERunner(moe_runner.MoERunner):
     def _forward_impl(self, x: Tensor, logits: Tensor, shared_input: MaybeTensor, input_ids: MaybeTensor = None) -> Any:
         if self.obstacle is not None or shared_input is not None:
             return super()._forward_impl(x, logits, shared_input, input_ids)
-        if long_batches.takes(self.routed_experts, len(x)):
-            return self._in_parts(x, logits, input_ids)
         try:
             arguments = self.arguments(self.gate)
         except UnfitError:  # a module has got a hook, or been replaced, since loading

@@ -22,7 +22,6 @@ from .. import _structs, abi, modules, ops
 from .._operands import Operands, device_obstacle, size_obstacle
 from .._unfit import UnfitError, require
 from ..options import PACKED_BF16, Activation, ExpertsOptions, encode, set_batch_invariant
-from . import long_batches
 from .formats import INVERTED, Planes, Storage, projections, storage_of
 from .reviewed import reason_of
 from .settings import settings_of
@@ -123,8 +122,6 @@ class _Method(FusedMoEMethodBase):
     def apply(
         self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_shared: Any
     ) -> Tensor:
-        if long_batches.takes(layer, len(x)):
-            return long_batches.run(layer, x, topk_weights, topk_ids)
         return ops.experts(x, topk_ids, topk_weights, *layer.operands())
 
 
@@ -186,7 +183,6 @@ class RoutedExperts(routed_experts.RoutedExperts):
         if self.packs:
             self._pack()
         self.encoded_options = encode(self._options(self.format))
-        self.fits_triton = long_batches.fits(self)
 
     def operands(self) -> Operands:
         """Read at each call, since a reload may replace the parameters."""

@@ -9,7 +9,7 @@ import torch
 from engines import assert_close_to, engine, generate, repeated_and_afresh, save
 
 from warpdecode.vllm import captured as captured_work
-from warpdecode.vllm import long_batches, step
+from warpdecode.vllm import step
 
 SIZES = {"max_model_len": 640, "max_num_seqs": 80, "max_num_batched_tokens": 384, "kv_cache_memory_bytes": 1 << 26}
 SIZES |= {"gpu_memory_utilization": 0.02}
@@ -93,15 +93,6 @@ def test_a_repeated_step_has_the_bits_of_one_that_vllm_prepares(family, tmp_path
     assert repeated == afresh
     assert len(repeats) > 30
     assert len(graphs) >= 9, "each of six batches has one for its inputs, and three have one for their sampler"
-
-
-@pytest.mark.parametrize("family", ["qwen3", "glm-4.5"])
-def test_long_fp8_batches_take_triton(family, tmp_path, monkeypatch):
-    sizes, run = [], long_batches.run
-    monkeypatch.setattr(long_batches, "_MOST_TOKENS", 100)
-    monkeypatch.setattr(long_batches, "run", lambda layer, x, *rest: sizes.append(len(x)) or run(layer, x, *rest))
-    assert_no_further_than_stock(save(tmp_path, family, "fp8"), tmp_path)
-    assert min(sizes) > 100
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "olmoe", "ernie-4.5"])
