@@ -120,8 +120,11 @@ std::vector<Lesson> lessons_for(Run& run, const Track& track) {
     for (const Track& other : ledger.tracks()) {
       const bool judged = other.best != 0 || ledger.has_failures(other.id);
       if (other.id == except || !judged) continue;
-      const double likeness = similarity(own, traits_of(ledger.problem(other.problem)));
-      if (likeness >= kLeastSimilarity) relatives.push_back({&ledger, other, origin, likeness});
+      const Traits traits = traits_of(ledger.problem(other.problem));
+      const double likeness = similarity(own, traits);
+      // The name is enough, since one reference may call a function that the other spells out.
+      if (std::max(likeness, overlap(own.name, traits.name)) < kLeastSimilarity) continue;
+      relatives.push_back({&ledger, other, origin, likeness});
     }
   };
   search(run.ledger(), "this run", track.id);

@@ -47,6 +47,13 @@ TEST_F(BriefingTest, LessonsComeFromSimilarProblemsOnly) {
   EXPECT_THAT(task("shifted", 700), AllOf(HasSubstr(kSimilar), HasSubstr("M=5 N=333"), Not(HasSubstr("racy"))));
 }
 
+TEST_F(BriefingTest, ASharedWordInTheNameIsEnoughForALesson) {
+  solve_a_norm();
+  add_problem("fused_rms", "torch.rms_norm(x, x.shape[-1:])");
+  run_with(R"({"workers": []})");
+  EXPECT_THAT(task("fused_rms"), AllOf(HasSubstr("### rms, in this run"), Not(HasSubstr("serial"))));
+}
+
 TEST_F(BriefingTest, LessonsComeFromTheEarlierRunsThatAreNamed) {
   solve_a_norm();
   run_with(R"({"workers": []})");
