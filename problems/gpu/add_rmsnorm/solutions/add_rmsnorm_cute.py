@@ -1,17 +1,17 @@
 """The residual add and RMSNorm in CuTe DSL: a block holds a row's sums in registers, so each input is read once.
 
-The new residual is on its way out before the reduction starts. The last rows are read with an evict-first hint, so that
-they displace their own lines in L2 and not dirty ones.
+The new residual is on its way out before the reduction starts. Few rows get more threads each, which shortens their
+latency. The last rows are read with an evict-first hint, so they displace their own lines in L2 and not dirty ones.
 """
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float32, Int64, cute
 
 HIDDEN = 7168
 PACK = 8
-THREADS = 448
-HINTED_ROWS = 1024
+PLANS = ((32, 448), (2**31 - 1, 224))  # up to so many rows: a block's threads
+HINTED_ROWS = 512
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 
 
@@ -28,35 +28,43 @@ def store(values: cute.TensorSSA, packs: cute.Tensor) -> None:
     cute.autovec_copy(registers, packs)
 
 
-def share_of(row: cute.Tensor) -> cute.Tensor:
+def share_of(row: cute.Tensor, threads: int) -> cute.Tensor:
     """This thread's packs of a row, such that a warp's are contiguous."""
-    packs = cute.make_layout((PACK, THREADS, HIDDEN // (PACK * THREADS)))
+    packs = cute.make_layout((PACK, threads, HIDDEN // (PACK * threads)))
     return cute.composition(row, packs)[None, cute.arch.thread_idx()[0], None]
 
 
+def tree_sum(values: list[Float32]) -> Float32:
+    half = len(values) // 2
+    return tree_sum(values[:half]) + tree_sum(values[half:]) if half else values[0]
+
+
 @cute.jit
-def block_sum(value: Float32) -> Float32:
-    of_warp = cutlass.memory.SmemAllocator().allocate_tensor(Float32, cute.make_layout(THREADS // 32), 16)
-    value = cute.arch.warp_reduction_sum(value)
-    if cute.arch.lane_idx() == 0:
-        of_warp[cute.arch.thread_idx()[0] // 32] = value
+def sum_of_squares(values: cute.TensorSSA, threads: Constexpr) -> Float32:
+    """Over the block. Short chains of additions, since a call with few rows is all latency."""
+    of_warp = cutlass.memory.SmemAllocator().allocate_tensor(Float32, cute.make_layout(threads // 32), 16)
+    chains = [Float32(0)] * 4
+    for i in cutlass.range_constexpr(HIDDEN // threads):
+        chains[i % 4] += values[i] * values[i]
+    total = cute.arch.warp_reduction_sum(tree_sum(chains))
+    of_warp[cute.arch.thread_idx()[0] // 32] = total  # the same in every lane
     cute.arch.sync_threads()
-    return of_warp.load().reduce(cute.ReductionOp.ADD, 0.0, 0)
+    totals = of_warp.load()
+    return tree_sum([totals[i] for i in range(threads // 32)])
 
 
 @cute.kernel
-def add_rmsnorm(tensors: tuple[cute.Tensor, ...], eps: Float32) -> None:
+def add_rmsnorm(tensors: tuple[cute.Tensor, ...], eps: Float32, threads: Constexpr) -> None:
     x, residual, weight, y, total = tensors
     block, _, _ = cute.arch.block_idx()
     row = (Int64(block), None)
     policy = Int64(EVICT_FIRST) if block >= x.shape[0] - HINTED_ROWS else Int64(EVICT_NORMAL)
-    updates, residuals = load(share_of(x[row]), policy), load(share_of(residual[row]), policy)
-    weights = load(share_of(weight))
+    updates, residuals = load(share_of(x[row], threads), policy), load(share_of(residual[row], threads), policy)
+    weights = load(share_of(weight, threads))
     sums = updates.load().to(Float32) + residuals.load().to(Float32)
-    store(sums, share_of(total[row]))
-    squares = block_sum((sums * sums).reduce(cute.ReductionOp.ADD, 0.0, 0))
-    factor = cute.math.rsqrt(squares * (1 / HIDDEN) + eps, fastmath=True)
-    store(sums * factor * weights.load().to(Float32), share_of(y[row]))
+    store(sums, share_of(total[row], threads))
+    factor = cute.math.rsqrt(sum_of_squares(sums, threads) * (1 / HIDDEN) + eps, fastmath=True)
+    store(sums * weights.load().to(Float32) * factor, share_of(y[row], threads))
 
 
 @cute.jit
@@ -69,9 +77,13 @@ def launch(
     total: cute.Tensor,
     stream: CUstream,
 ) -> None:
-    tensors = (x, residual, weight, y, total)
-    # The bound on blocks frees the assembler to issue every load first, where it would rather save registers.
-    add_rmsnorm(tensors, eps).launch(grid=(x.shape[0], 1, 1), block=(THREADS, 1, 1), min_blocks_per_mp=1, stream=stream)
+    rows = x.shape[0]
+    for i in cutlass.range_constexpr(len(PLANS)):
+        if rows > (PLANS[i - 1][0] if cutlass.const_expr(i > 0) else 0) and rows <= PLANS[i][0]:
+            # The bound on blocks frees the assembler to issue every load first, where it would rather save registers.
+            add_rmsnorm((x, residual, weight, y, total), eps, PLANS[i][1]).launch(
+                grid=(rows, 1, 1), block=(PLANS[i][1], 1, 1), min_blocks_per_mp=1, stream=stream
+            )
 
 
 def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:

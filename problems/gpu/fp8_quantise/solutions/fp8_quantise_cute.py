@@ -1,19 +1,18 @@
-"""FP8 quantisation in CuTe DSL: eight lanes hold a group in registers, so it is read once.
+"""FP8 quantisation in CuTe DSL: a few lanes hold a group in registers, so it is read once.
 
-Its largest magnitude is found on packed BF16 pairs. The last rows are read with an evict-first hint, so that they
-displace their own lines in L2 and not dirty ones.
+Its largest magnitude is found on packed BF16 pairs. Blocks divide a row evenly, so no thread checks a bound. The last
+rows are read with an evict-first hint, so that they displace their own lines in L2 and not dirty ones.
 """
 
 import functools
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
 
 HIDDEN, GROUP = 7168, 128
 PACK = 8
-LANES = 8  # to a group
-THREADS = 128
+PLANS = ((512, 224, 8), (2**31 - 1, 32, 4))  # up to so many rows: a block's threads, and a group's lanes
 HINTED_ROWS = 4096
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 
@@ -25,10 +24,10 @@ def load(packs: cute.Tensor, policy: Int64 | None = None) -> cute.Tensor:
     return registers
 
 
-def share_of(matrix: cute.Tensor, group: Int64) -> cute.Tensor:
+def share_of(matrix: cute.Tensor, group: Int64, lanes: int) -> cute.Tensor:
     """This lane's packs of a group."""
-    packs = cute.make_layout((PACK, GROUP // (PACK * LANES)), stride=(1, PACK * LANES))
-    start = group * GROUP + cute.arch.thread_idx()[0] % LANES * PACK
+    packs = cute.make_layout((PACK, GROUP // (PACK * lanes)), stride=(1, PACK * lanes))
+    start = group * GROUP + cute.arch.thread_idx()[0] * PACK
     return cute.make_tensor(matrix.iterator + cute.assume(start, PACK), packs)
 
 
@@ -39,29 +38,34 @@ def larger_magnitudes(first: Int32, second: Int32) -> Int32:
 
 
 @cute.kernel
-def quantise(x: cute.Tensor, q: cute.Tensor, scales: cute.Tensor) -> None:
-    thread, _, _ = cute.arch.thread_idx()
-    group = Int64(cute.arch.block_idx()[0]) * (THREADS // LANES) + thread // LANES
-    left = Int64(x.shape[0]) * (HIDDEN // GROUP) - group
-    if left > 0:  # a row's groups fill whole warps, so a warp leaves as one
-        policy = Int64(EVICT_FIRST) if left <= HINTED_ROWS * (HIDDEN // GROUP) else Int64(EVICT_NORMAL)
-        packs = load(share_of(x, group), policy)
-        pairs = cute.recast_tensor(packs, Int32)
-        pair = functools.reduce(larger_magnitudes, [pairs[i] for i in range(cute.size(pairs))])
-        pair = cute.arch.warp_reduction(pair, larger_magnitudes, threads_in_group=LANES)
-        largest = (larger_magnitudes(pair, pair << 16) & 0x7FFF0000).bitcast(Float32)
-        scale = cute.arch.fmax(largest, 1e-4, nan=True) * (1 / 448)
-        quantised = cute.make_rmem_tensor(packs.shape, q.element_type)
-        quantised.store((packs.load().to(Float32) * (1.0 / scale)).to(q.element_type))
-        cute.autovec_copy(quantised, share_of(q, group))
-        if thread % LANES == 0:
-            cute.make_tensor(scales.iterator + group, 1)[0] = scale
+def quantise(tensors: tuple[cute.Tensor, ...], first_hinted: Int32, threads: Constexpr, lanes: Constexpr) -> None:
+    x, q, scales = tensors
+    block = cute.arch.block_idx()[0]
+    group = Int64(block) * (threads // lanes) + cute.arch.thread_idx()[1]
+    policy = Int64(EVICT_FIRST) if block >= first_hinted else Int64(EVICT_NORMAL)
+    packs = load(share_of(x, group, lanes), policy)
+    pairs = cute.recast_tensor(packs, Int32)
+    pair = functools.reduce(larger_magnitudes, [pairs[i] for i in range(cute.size(pairs))])
+    pair = cute.arch.warp_reduction(pair, larger_magnitudes, threads_in_group=lanes)
+    largest = (larger_magnitudes(pair, pair << 16) & 0x7FFF0000).bitcast(Float32)
+    scale = cute.arch.fmax(largest, 1e-4, nan=True) * (1 / 448)
+    quantised = cute.make_rmem_tensor(packs.shape, q.element_type)
+    quantised.store((packs.load().to(Float32) * (1.0 / scale)).to(q.element_type))
+    cute.autovec_copy(quantised, share_of(q, group, lanes))
+    if cute.arch.thread_idx()[0] == 0:
+        cute.make_tensor(scales.iterator + group, 1)[0] = scale
 
 
 @cute.jit
 def launch(x: cute.Tensor, q: cute.Tensor, scales: cute.Tensor, stream: CUstream) -> None:
-    blocks = cute.ceil_div(x.shape[0] * (HIDDEN // GROUP), THREADS // LANES)
-    quantise(x, q, scales).launch(grid=(blocks, 1, 1), block=(THREADS, 1, 1), stream=stream)
+    rows = x.shape[0]
+    for i in cutlass.range_constexpr(len(PLANS)):
+        if rows > (PLANS[i - 1][0] if cutlass.const_expr(i > 0) else 0) and rows <= PLANS[i][0]:
+            _, threads, lanes = PLANS[i]
+            row_blocks = HIDDEN // GROUP * lanes // threads
+            quantise((x, q, scales), (rows - HINTED_ROWS) * row_blocks, threads, lanes).launch(
+                grid=(rows * row_blocks, 1, 1), block=(lanes, threads // lanes, 1), stream=stream
+            )
 
 
 def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:

@@ -7,12 +7,12 @@ both. If the eighth is too far for that, beyond a factor of 16, a slower loop co
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
 EXPERTS, GROUPS, TOP = 256, 8, 8
 GROUP = EXPERTS // GROUPS
 ROUTED_SCALE = 2.5
-WARPS = 4
+PLANS = ((1024, 2), (2**31 - 1, 4))  # up to so many tokens: a block's warps
 FAR = 2**25 - 1  # the largest distance that leaves 7 bits free
 LOG2_E = 1.44269504
 EVICT_FIRST = 0x12F0000000000000  # L2's policy, as createpolicy encodes it
@@ -105,41 +105,46 @@ def rank_of_group(key: Int32, lane: Int32) -> Int32:
 
 
 @cute.kernel
-def route(tensors: tuple[cute.Tensor, ...]) -> None:
+def route(tensors: tuple[cute.Tensor, ...], warps: Constexpr) -> None:
     logits, correction, weights, ids = tensors
     lane, warp, _ = cute.arch.thread_idx()
     shared = cutlass.memory.SmemAllocator()
-    ranked_scores = shared.allocate_tensor(Float32, cute.make_layout((4 * GROUP, WARPS)), 16)[None, warp]
-    ranked_biased = shared.allocate_tensor(Float32, cute.make_layout((4 * GROUP, WARPS)), 16)[None, warp]
-    ranked_groups = shared.allocate_tensor(Int32, cute.make_layout((4, WARPS)), 16)[None, warp]
-    token = Int64(cute.arch.block_idx()[0] * WARPS + cute.arch.make_warp_uniform(warp))
-    if token < logits.shape[0]:
-        scores = load(share_of(logits[token, None], lane // 4, lane), Int64(EVICT_FIRST))
-        biased = load(share_of(correction, lane // 4, lane))
-        for i in cutlass.range_constexpr(8):
-            scores[i] = cute.arch.rcp_approx(1.0 + cute.math.exp2(scores[i] * -LOG2_E, fastmath=True))
-            biased[i] += scores[i]
-        rank = rank_of_group(ordered(group_score([biased[i] for i in range(8)])), lane)
-        if rank < 4:
-            cute.autovec_copy(biased, share_of(ranked_biased, rank, lane))
-            cute.autovec_copy(scores, share_of(ranked_scores, rank, lane))
-            ranked_groups[rank] = lane // 4
-        cute.arch.sync_warp()
-        four = cute.local_tile(ranked_biased, (4,), (lane,)).load()
-        _, place = top_eight([ordered(four[i]) for i in range(4)], lane)
-        weight, expert = ranked_scores[place], ranked_groups[place >> 5] * GROUP + (place & 31)
-        total = cute.arch.warp_reduction_sum(weight, threads_in_group=TOP)
-        if lane < TOP:
-            ids[token, lane] = expert
-            weights[token, lane] = ROUTED_SCALE * weight * cute.arch.rcp_approx(total)
+    ranked_scores = shared.allocate_tensor(Float32, cute.make_layout((4 * GROUP, warps)), 16)[None, warp]
+    ranked_biased = shared.allocate_tensor(Float32, cute.make_layout((4 * GROUP, warps)), 16)[None, warp]
+    ranked_groups = shared.allocate_tensor(Int32, cute.make_layout((4, warps)), 16)[None, warp]
+    # Past the end the last token is routed again, so that no load waits for a branch.
+    token = Int64(cutlass.min(cute.arch.block_idx()[0] * warps + warp, logits.shape[0] - 1))
+    scores = load(share_of(logits[token, None], lane // 4, lane), Int64(EVICT_FIRST))
+    biased = load(share_of(correction, lane // 4, lane))
+    for j in cutlass.range_constexpr(8):
+        scores[j] = cute.arch.rcp_approx(1.0 + cute.math.exp2(scores[j] * -LOG2_E, fastmath=True))
+        biased[j] += scores[j]
+    rank = rank_of_group(ordered(group_score([biased[j] for j in range(8)])), lane)
+    if rank < 4:
+        cute.autovec_copy(biased, share_of(ranked_biased, rank, lane))
+        cute.autovec_copy(scores, share_of(ranked_scores, rank, lane))
+        ranked_groups[rank] = lane // 4
+    cute.arch.sync_warp()
+    four = cute.local_tile(ranked_biased, (4,), (lane,)).load()
+    _, place = top_eight([ordered(four[j]) for j in range(4)], lane)
+    weight, expert = ranked_scores[place], ranked_groups[place >> 5] * GROUP + (place & 31)
+    total = cute.arch.warp_reduction_sum(weight, threads_in_group=TOP)
+    if lane < TOP:
+        ids[token, lane] = expert
+        weights[token, lane] = ROUTED_SCALE * weight * cute.arch.rcp_approx(total)
 
 
 @cute.jit
 def launch(
     logits: cute.Tensor, correction: cute.Tensor, weights: cute.Tensor, ids: cute.Tensor, stream: CUstream
 ) -> None:
-    blocks = cute.ceil_div(logits.shape[0], WARPS)
-    route((logits, correction, weights, ids)).launch(grid=(blocks, 1, 1), block=(32, WARPS, 1), stream=stream)
+    tokens = logits.shape[0]
+    for i in cutlass.range_constexpr(len(PLANS)):
+        if tokens > (PLANS[i - 1][0] if cutlass.const_expr(i > 0) else 0) and tokens <= PLANS[i][0]:
+            warps = PLANS[i][1]
+            route((logits, correction, weights, ids), warps).launch(
+                grid=(cute.ceil_div(tokens, warps), 1, 1), block=(32, warps, 1), stream=stream
+            )
 
 
 def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:

@@ -256,6 +256,8 @@ def launch(
         launch_with(*call, Plan(4, 8))
     elif keys > 256 * batch:
         launch_with(*call, Plan(4, 4))
+    elif batch <= 16:
+        launch_with(*call, Plan(4, 3, fetch_ahead=True))
     elif keys <= 4096:  # with more, the memory is busy anyway
         launch_with(*call, Plan(6, 2, fetch_ahead=True))
     else:

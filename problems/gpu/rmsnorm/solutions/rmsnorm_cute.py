@@ -10,7 +10,7 @@ from cutlass import BFloat16, Float32, Int64, cute
 HIDDEN = 4096
 PACK = 8
 THREADS = 256
-HINTED_ROWS = 3072
+HINTED_ROWS = 8192
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 
 
@@ -33,14 +33,23 @@ def share_of(row: cute.Tensor) -> cute.Tensor:
     return cute.composition(row, packs)[None, cute.arch.thread_idx()[0], None]
 
 
+def tree_sum(values: list[Float32]) -> Float32:
+    half = len(values) // 2
+    return tree_sum(values[:half]) + tree_sum(values[half:]) if half else values[0]
+
+
 @cute.jit
-def block_sum(value: Float32) -> Float32:
+def sum_of_squares(values: cute.TensorSSA) -> Float32:
+    """Over the block. Short chains of additions, since a call with few rows is all latency."""
     of_warp = cutlass.memory.SmemAllocator().allocate_tensor(Float32, cute.make_layout(THREADS // 32), 16)
-    value = cute.arch.warp_reduction_sum(value)
-    if cute.arch.lane_idx() == 0:
-        of_warp[cute.arch.thread_idx()[0] // 32] = value
+    chains = [Float32(0)] * 4
+    for i in cutlass.range_constexpr(HIDDEN // THREADS):
+        chains[i % 4] += values[i] * values[i]
+    total = cute.arch.warp_reduction_sum(tree_sum(chains))
+    of_warp[cute.arch.thread_idx()[0] // 32] = total  # the same in every lane
     cute.arch.sync_threads()
-    return of_warp.load().reduce(cute.ReductionOp.ADD, 0.0, 0)
+    totals = of_warp.load()
+    return tree_sum([totals[i] for i in range(THREADS // 32)])
 
 
 @cute.kernel
@@ -51,9 +60,8 @@ def rmsnorm(x: cute.Tensor, weight: cute.Tensor, eps: Float32, y: cute.Tensor) -
     packs = load(share_of(x[row]), policy)
     weights = load(share_of(weight))
     values = packs.load().to(Float32)
-    squares = block_sum((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
-    factor = cute.math.rsqrt(squares * (1 / HIDDEN) + eps, fastmath=True)
-    store(values * factor * weights.load().to(Float32), share_of(y[row]))
+    factor = cute.math.rsqrt(sum_of_squares(values) * (1 / HIDDEN) + eps, fastmath=True)
+    store(values * weights.load().to(Float32) * factor, share_of(y[row]))
 
 
 @cute.jit

@@ -1,19 +1,19 @@
-"""The rotary embedding in CuTe DSL. Eight threads rotate a head, each with 16 bytes from both of its halves.
+"""The rotary embedding in CuTe DSL. A token's 32 query heads and 8 key heads are five parts of eight heads.
 
-A token's 32 query heads and 8 key heads are five parts, each a block of 64 threads. The heads are asked for along with
-the position, so their latency overlaps the two dependent reads that lead to the angles. The last tokens are read with
-an evict-first hint, so that they displace their own lines in L2 and not dirty ones.
+A thread rotates a pack from both halves of a head, in one part if the call is small, and else in all five with the same
+angles. The heads are asked for along with the position, so their latency overlaps the two dependent reads that lead to
+the angles. The last tokens are read with an evict-first hint, so that they displace their own lines in L2.
 """
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
 
 QUERY_HEADS, KEY_HEADS, HEAD, CONTEXT = 32, 8, 128, 8192
-PACK = 8
 PARTS = (QUERY_HEADS + KEY_HEADS) // KEY_HEADS
-PART_THREADS = KEY_HEADS * HEAD // (2 * PACK)
-HINTED_TOKENS = 4096
+PACK = 8
+PLANS = ((512, 1), (2**31 - 1, PARTS))  # up to so many tokens: a thread's parts
+HINTED_TOKENS = 1536
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 
 
@@ -26,14 +26,13 @@ def load(packs: cute.Tensor, policy: Int64 | None = None) -> cute.Tensor:
 
 def halves_of(head: cute.Pointer) -> cute.Tensor:
     """This thread's pack in each half of a head, or in a row's cosines and sines."""
-    pack = cute.arch.thread_idx()[0] % (HEAD // (2 * PACK))
-    start = head + cute.assume(pack * PACK, PACK)
+    start = head + cute.assume(cute.arch.thread_idx()[0] * PACK, PACK)
     return cute.make_tensor(start, cute.make_layout((PACK, 2), stride=(1, HEAD // 2)))
 
 
 @cute.jit
 def head_of(q: cute.Tensor, k: cute.Tensor, token: Int64, part: Int32) -> cute.Pointer:
-    head = cute.arch.thread_idx()[0] // (HEAD // (2 * PACK))
+    head = cute.arch.thread_idx()[1]
     start = k[token, head, None].iterator
     if part < PARTS - 1:
         start = q[token, part * KEY_HEADS + head, None].iterator
@@ -41,19 +40,21 @@ def head_of(q: cute.Tensor, k: cute.Tensor, token: Int64, part: Int32) -> cute.P
 
 
 @cute.kernel
-def rope(tensors: tuple[cute.Tensor, ...]) -> None:
+def rope(tensors: tuple[cute.Tensor, ...], count: Constexpr) -> None:
     q, k, positions, table, q_out, k_out = tensors
-    block, _, _ = cute.arch.block_idx()
-    token, part = Int64(block // PARTS), block % PARTS
+    block = cutlass.Uint32(cute.arch.block_idx()[0])
+    token, first = Int64(block // (PARTS // count)), Int32(block % (PARTS // count))
     policy = Int64(EVICT_FIRST) if token >= q.shape[0] - HINTED_TOKENS else Int64(EVICT_NORMAL)
     position = positions[token]
-    head = load(halves_of(head_of(q, k, token, part)), policy)
+    heads = [load(halves_of(head_of(q, k, token, first + i)), policy) for i in range(count)]
     angles = load(halves_of(table[position, None].iterator))
-    low, high = head[None, 0].load().to(Float32), head[None, 1].load().to(Float32)
     cos, sin = angles[None, 0].load(), angles[None, 1].load()
-    head[None, 0].store((low * cos - high * sin).to(BFloat16))
-    head[None, 1].store((high * cos + low * sin).to(BFloat16))
-    cute.autovec_copy(head, halves_of(head_of(q_out, k_out, token, part)))
+    for i in cutlass.range_constexpr(count):
+        head = heads[i]
+        low, high = head[None, 0].load().to(Float32), head[None, 1].load().to(Float32)
+        head[None, 0].store((low * cos - high * sin).to(BFloat16))
+        head[None, 1].store((high * cos + low * sin).to(BFloat16))
+        cute.autovec_copy(head, halves_of(head_of(q_out, k_out, token, first + i)))
 
 
 @cute.jit
@@ -66,10 +67,17 @@ def launch(
     k_out: cute.Tensor,
     stream: CUstream,
 ) -> None:
-    # The bound on blocks frees the assembler to issue every load first, where it would rather save registers.
-    rope((q, k, positions, table, q_out, k_out)).launch(
-        grid=(q.shape[0] * PARTS, 1, 1), block=(PART_THREADS, 1, 1), min_blocks_per_mp=1, stream=stream
-    )
+    tokens = q.shape[0]
+    for i in cutlass.range_constexpr(len(PLANS)):
+        if tokens > (PLANS[i - 1][0] if cutlass.const_expr(i > 0) else 0) and tokens <= PLANS[i][0]:
+            count = PLANS[i][1]
+            # The bound on blocks frees the assembler to issue every load first, where it would rather save registers.
+            rope((q, k, positions, table, q_out, k_out), count).launch(
+                grid=(tokens * (PARTS // count), 1, 1),
+                block=(HEAD // (2 * PACK), KEY_HEADS, 1),
+                min_blocks_per_mp=1,
+                stream=stream,
+            )
 
 
 def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:

@@ -9,9 +9,9 @@ from cutlass import BFloat16, Float32, Int64, cute
 
 WIDTH = 14336
 PACK = 8
-THREADS = 128
+THREADS = 256
 ROW_BLOCKS = WIDTH // (THREADS * PACK)  # a whole number, so no thread checks a bound
-HINTED_ROWS = 1024
+HINTED_ROWS = 512
 LOG2_E = 1.44269504
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2's policies, as createpolicy encodes them
 

@@ -14,7 +14,7 @@ VOCABULARY = 128256
 PACK = 8
 BLOCKS = 16  # to a row
 # Up to so many tokens: a block's threads, and the packs of each, which together cover its share of the row.
-PLANS = ((32, 512, 2), (300, 256, 4), (2**31 - 1, 128, 8))
+PLANS = ((128, 512, 2), (2**31 - 1, 256, 4))
 LOG2_E = 1.44269504
 LOWEST_SHIFT = -1e30  # finite, so that a stretch of masked logits gives 0 and not NaN
 EVICT_FIRST = 0x12F0000000000000  # L2's policy, as createpolicy encodes it

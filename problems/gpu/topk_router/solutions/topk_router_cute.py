@@ -2,6 +2,7 @@
 
 A logit's distance from the largest, counted in floats, shares one word with its expert's number. One warp-wide minimum
 then finds both. If the eighth is too far for that, beyond a factor of 16, a slower loop compares whole keys.
+The weights are summed in fixed point, which is one instruction too.
 """
 
 import cutlass
@@ -9,9 +10,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
 EXPERTS, TOP = 128, 8
-FEW_TOKENS = 512
-WARPS_FOR_FEW = 4
-WARPS_FOR_MANY = 16
+PLANS = ((512, 4), (2**31 - 1, 16))  # up to so many tokens: a block's warps
+UNIT = 2.0**28  # weights are at most 1, so eight of them add up in 32 bits
 FAR = 2**25 - 1  # the largest distance that leaves 7 bits free
 LOG2_E = 1.44269504
 EVICT_FIRST = 0x12F0000000000000  # L2's policy, as createpolicy encodes it
@@ -54,9 +54,8 @@ def eight_smallest(own: list[Uint32]) -> list[Uint32]:
 
 
 @cute.jit
-def top_eight(keys: list[Int32], lane: Int32) -> tuple[Int32, Int32]:
+def top_eight(keys: list[Int32], top: Int32, lane: Int32) -> tuple[Int32, Int32]:
     """The key and the place of the warp's (lane % 8)-th best, where a lane has places 4 lane to 4 lane + 3."""
-    top = cute.arch.warp_redux_sync(cutlass.max(keys), "max")
     tags = [cutlass.min(Uint32(top - keys[i]), Uint32(FAR)) * 128 + Uint32(4 * lane + i) for i in range(4)]
     smallest = eight_smallest(tags)
     tag = of_lane(smallest, lane)
@@ -75,33 +74,35 @@ def top_eight(keys: list[Int32], lane: Int32) -> tuple[Int32, Int32]:
     return key, place
 
 
+def value_of(key: Int32) -> Float32:
+    return ordered(key.bitcast(Float32)).bitcast(Float32)  # it is its own inverse
+
+
 @cute.kernel
 def route(logits: cute.Tensor, weights: cute.Tensor, ids: cute.Tensor, warps: Constexpr) -> None:
     lane, warp, _ = cute.arch.thread_idx()
-    token = Int64(cute.arch.block_idx()[0] * warps + cute.arch.make_warp_uniform(warp))
-    if token < logits.shape[0]:
-        four = load(cute.local_tile(logits[token, None], (4,), (lane,)), Int64(EVICT_FIRST))
-        key, expert = top_eight([ordered(four[i]) for i in range(4)], lane)
-        logit = ordered(key.bitcast(Float32)).bitcast(Float32)  # it is its own inverse
-        weight = cute.math.exp2((logit - cute.arch.shuffle_sync(logit, 0)) * LOG2_E, fastmath=True)
-        total = cute.arch.warp_reduction_sum(weight, threads_in_group=TOP)
-        if lane < TOP:
-            ids[token, lane] = expert
-            weights[token, lane] = weight * cute.arch.rcp_approx(total)
-
-
-@cute.jit
-def launch_with(tensors: tuple[cute.Tensor, ...], stream: CUstream, warps: Constexpr) -> None:
-    blocks = cute.ceil_div(tensors[0].shape[0], warps)
-    route(*tensors, warps).launch(grid=(blocks, 1, 1), block=(32, warps, 1), stream=stream)
+    # Past the end the last token is routed again, so that no load waits for a branch.
+    token = Int64(cutlass.min(cute.arch.block_idx()[0] * warps + warp, logits.shape[0] - 1))
+    four = load(cute.local_tile(logits[token, None], (4,), (lane,)), Int64(EVICT_FIRST))
+    keys = [ordered(four[j]) for j in range(4)]
+    top = cute.arch.warp_redux_sync(cutlass.max(keys), "max")
+    key, expert = top_eight(keys, top, lane)
+    weight = cute.math.exp2((value_of(key) - value_of(top)) * LOG2_E, fastmath=True)
+    total = cute.arch.warp_redux_sync(pick(lane < TOP, Uint32(weight * UNIT), Uint32(0)), "add")
+    if lane < TOP:
+        ids[token, lane] = expert
+        weights[token, lane] = weight * UNIT * cute.arch.rcp_approx(Float32(total))
 
 
 @cute.jit
 def launch(logits: cute.Tensor, weights: cute.Tensor, ids: cute.Tensor, stream: CUstream) -> None:
-    if logits.shape[0] <= FEW_TOKENS:
-        launch_with((logits, weights, ids), stream, WARPS_FOR_FEW)
-    else:
-        launch_with((logits, weights, ids), stream, WARPS_FOR_MANY)
+    tokens = logits.shape[0]
+    for i in cutlass.range_constexpr(len(PLANS)):
+        if tokens > (PLANS[i - 1][0] if cutlass.const_expr(i > 0) else 0) and tokens <= PLANS[i][0]:
+            warps = PLANS[i][1]
+            route(logits, weights, ids, warps).launch(
+                grid=(cute.ceil_div(tokens, warps), 1, 1), block=(32, warps, 1), stream=stream
+            )
 
 
 def fake(dtype: type[cutlass.Numeric], *shape: int | cute.SymInt) -> cute.Tensor:
