@@ -79,6 +79,8 @@ def _rotary(module: Any) -> tuple[Any, bool]:
     rope = module.rotary_emb
     require_plain(rope, "forward_native")
     require(rope.rotary_dim % ROTARY_MULTIPLE == 0, "RoPE's width is not a multiple of 16")
+    has_table = hasattr(rope, "cos_sin_cache") and hasattr(rope, "_compute_cos_sin_cache")
+    require(has_table, "RoPE has no table of angles that the plugin knows")
     return rope, not rope.is_neox_style
 
 

@@ -143,6 +143,18 @@ def test_a_hook_that_is_added_later_sees_every_step(tmp_path, steps):
     assert (len(steps), len(seen)) == (3, 4)
 
 
+def test_a_rope_that_makes_its_table_in_another_way_keeps_its_steps(tmp_path, monkeypatch, steps):
+    model = save(tmp_path, "qwen3")
+    with engine(tmp_path) as llm:
+        (kind,) = llm.apply_model(lambda served: type(served.model.layers[0].self_attn.rotary_emb))
+        for owner in kind.__mro__:
+            if "_compute_cos_sin_cache" in vars(owner):
+                monkeypatch.delattr(owner, "_compute_cos_sin_cache")
+        steps.clear()
+        assert_close_to(model, generate(llm))
+    assert not steps
+
+
 def test_padding_reads_no_expert_of_its_own_and_stays_out_of_the_cache(tmp_path, monkeypatch, steps):
     save(tmp_path, "qwen3")
     routings, block = [], _forward.block
