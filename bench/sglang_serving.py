@@ -24,6 +24,7 @@ SERVERS: dict[str, list[str]] = {
     "tuned": [],
     "cutlass": ["--moe-runner-backend", "cutlass"],
     "deep_gemm": ["--moe-runner-backend", "deep_gemm"],
+    "triton_kernel": ["--moe-runner-backend", "triton_kernel"],
     "plugin": [],
 }
 

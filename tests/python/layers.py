@@ -23,6 +23,14 @@ def random_experts(device="cpu", format="bf16", experts=E, bias=False, **options
     return layer if format == "bf16" else layer.quantized(format, 32 if "int4" in format else 0)
 
 
+def planned_designs(config, format, batches):
+    """The GPU design that each batch gets in a layer of this transformers model."""
+    up = torch.zeros(config.num_experts, config.moe_intermediate_size, config.hidden_size, device="cuda").bfloat16()
+    layer = wd.Experts(up, up, up.mT.contiguous())
+    layer = layer if format == "bf16" else layer.quantized(format)
+    return [layer.plan(tokens, config.num_experts_per_tok).name.partition("/")[0] for tokens in batches]
+
+
 def random_batch(tokens, device="cpu"):
     x = torch.randn(tokens, H).to(device, torch.bfloat16)
     return x, torch.randint(E, (tokens, K)).to(device), torch.rand(tokens, K).add(0.1).to(device)

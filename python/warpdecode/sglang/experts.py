@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
-from sglang.srt.layers.moe.topk import BypassedTopKOutput, StandardTopKOutput
+from sglang.srt.layers.moe.topk import BypassedTopKOutput
 
 from .. import _forward, abi
 from .._operands import Matrices, MaybeTensor, flatten, size_obstacle, split_gate_up
 from .._unfit import UnfitError, require
-from ..options import Activation, ExpertsOptions, encode, is_batch_invariant
+from ..options import Activation, ExpertsOptions, encode
 from . import reviews
 from .router import Router
 
 _FP8_BLOCK = [128, 128]
-_MOST_FP8_TOKENS = 1024  # past this Triton is the faster, since it multiplies in FP8
 # The quantisation methods, with what their `apply` goes on to.
 _METHODS = {"UnquantizedFusedMoEMethod": ("_forward_method",), "Fp8MoEMethod": ()}
 
@@ -85,7 +84,6 @@ class Experts:
         config, weights = layer.quant_method.runner.config, layer.quant_method.get_triton_quant_info(layer)
         _require_defaults(config, _CONFIG_FIELDS)
         require((config.top_k or 0) <= abi.MAX_TOP_K, f"top-k is {config.top_k}, and the limit is {abi.MAX_TOP_K}")
-        self.triton = layer.quant_method.runner.fused_func
         self.router: Router | None = None
         self.format, self.gated = _format(weights, config), config.is_gated
         self.interleaved = config.gemm1_alpha is not None and config.gate_up_interleaved
@@ -103,14 +101,9 @@ class Experts:
         gate, up = split_gate_up(fused, self.interleaved) if self.gated else (Matrices(None), fused)
         return flatten(gate, up, down)
 
-    def __call__(self, dispatched: Any, weights: Any, config: Any) -> Any:
+    def __call__(self, dispatched: Any, weights: Any, _config: Any) -> Any:
         x, chosen = dispatched.hidden_states, dispatched.topk_output
         router = self.router.operands() if self.router and isinstance(chosen, BypassedTopKOutput) else None
-        if weights.use_fp8_w8a8 and len(x) > _MOST_FP8_TOKENS and not is_batch_invariant():
-            if router:
-                ids, shares = _forward.route(x, *router)
-                dispatched = dispatched._replace(topk_output=StandardTopKOutput(shares, ids.int(), None))
-            return self.triton(dispatched, weights, config)
         tensors = self._tensors(weights)
         if router:
             y, _, _ = _forward.block(x, *router, tensors, self.options, [], "", None)

@@ -8,20 +8,21 @@ import pytest
 import sglang
 import torch
 import transformers
+from layers import planned_designs
 from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model
 
 VOCABULARY = 96
 BLOCK = 128
-SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "intermediate_size": 256, "max_position_embeddings": 512}
+SIZES = {"hidden_size": 256, "moe_intermediate_size": 1536, "intermediate_size": 256, "max_position_embeddings": 512}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "initializer_range": 0.02}
-ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 8192, "max_running_requests": 80}
-ENGINE |= {"cuda_graph_bs_decode": [1, 4, 48, 64, 80], "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.99}
+GRAPHS = [1, 4, 48, 64, 80, 104]
+ENGINE = {"skip_tokenizer_init": True, "log_level": "info", "max_total_tokens": 8192, "max_running_requests": 104}
+ENGINE |= {"cuda_graph_bs_decode": GRAPHS, "cuda_graph_bs_prefill": [48, 256], "mem_fraction_static": 0.99}
 # Sampled tokens vary, where greedy ones soon repeat, and one seed gives both engines mostly the same ones.
 ENGINE |= {"random_seed": 0, "sampling_backend": "pytorch"}
-# Sequences, and new tokens for each. They meet one token, the tile design and the grouped one, with and without
-# padding. The last prefill is long enough to go to Triton in FP8.
-BATCHES = ((1, 400), (3, 140), (40, 24), (64, 16), (65, 16))
+# Sequences, and new tokens for each: a batch for each graph, with and without padding.
+BATCHES = ((1, 400), (3, 140), (40, 24), (64, 16), (65, 16), (97, 12))
 
 
 def to_fp8(folder):
@@ -87,6 +88,12 @@ def is_no_further(served, stock):
     far = (served > 3 * stock.median()).float().mean()
     print(f"{len(served)} tokens: a median error of {served.median():.5f}, against {stock.median():.5f}; {far:.1%} far")
     return served.median() <= stock.median() and far <= 0.1
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_the_batches_meet_each_design(format):
+    designs = planned_designs(tiny_model("qwen3", **SIZES).config, format, GRAPHS)
+    assert designs == ["tile", "tile", "ring", "ring", "ring", "grouped"]
 
 
 @pytest.mark.parametrize(

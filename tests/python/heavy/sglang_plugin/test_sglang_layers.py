@@ -128,17 +128,12 @@ def test_blocks_route_as_they_did(family, take, library_calls):
     assert library_calls == [("block", TOKENS)]
 
 
-@pytest.mark.parametrize(
-    ("tokens", "is_deterministic", "is_triton"), [(1024, False, False), (1025, False, True), (1025, True, False)]
-)
-def test_a_long_fp8_prefill_goes_to_triton(tokens, is_deterministic, is_triton, take, monkeypatch, library_calls):
-    monkeypatch.setattr(wd.options, "_batch_invariant", False)
+def test_a_long_fp8_prefill_stays_in_the_library(take, library_calls):
     block = build(lambda: qwen3_moe.Qwen3MoeSparseMoeBlock(0, transformers.Qwen3MoeConfig(**SIZES), FORMATS["fp8"]))
-    wanted = block((x := inputs(tokens)).clone())
-    line = take(block, enable_deterministic_inference=is_deterministic)
-    assert line == "warpdecode runs routers and routed experts in fp8"
-    assert row_errors(block(x), wanted).quantile(0.9) < (0.02 if is_triton else 0.1)
-    assert library_calls == ([] if is_triton else [("block", tokens)])
+    wanted = block((x := inputs(2050)).clone())
+    assert take(block) == "warpdecode runs routers and routed experts in fp8"
+    assert row_errors(block(x), wanted).quantile(0.9) < 0.1
+    assert library_calls == [("block", len(x))]
 
 
 def test_a_rank_with_no_tokens_gets_no_rows(take):

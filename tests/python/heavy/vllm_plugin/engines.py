@@ -58,7 +58,8 @@ def engine(folder, graphs=(), **options):
     compilation |= {"decode_cudagraph_capture_request_sizes": list(graphs)} if graphs else {}
     defaults = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 48, "block_size": 16}
     defaults |= {"kv_cache_memory_bytes": 1 << 23, "compilation_config": compilation, "max_logprobs": -1}
-    llm = LLM(str(folder), skip_tokenizer_init=True, kernel_config={"enable_jit_warmup": False}, **(defaults | options))
+    defaults |= {"kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False}}
+    llm = LLM(str(folder), skip_tokenizer_init=True, **(defaults | options))
     try:
         if graphs and not torch.cuda.is_available():
             llm.collective_rpc(capture_graphs)

@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 from engines import assert_close_to, engine, generate, repeated_and_afresh, save
+from layers import planned_designs
 
 from warpdecode.vllm import captured as captured_work
 from warpdecode.vllm import step
@@ -74,6 +75,14 @@ def test_whole_steps(family, format, tmp_path, said, captured):
         assert_no_further_than_stock(model, tmp_path)
     assert said[0] == f"warpdecode runs whole MoE blocks in {format or 'bf16'}; {STEPS}"
     assert captured >= set(GRAPHS[:-1])
+
+
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_experts_wide_enough_to_meet_each_design(format, tmp_path):
+    model = save(tmp_path, "qwen3", format, moe_intermediate_size=1536)
+    batches = GRAPHS[0], GRAPHS[-2], GRAPHS[-1], SIZES["max_num_batched_tokens"]
+    assert planned_designs(model.config, format or "bf16", batches) == ["tile", "ring", "ring", "grouped"]
+    assert_no_further_than_stock(model, tmp_path)
 
 
 @pytest.mark.parametrize(("family", "format"), [("qwen3", None), ("qwen3", "fp8"), ("glm-4.5", "fp8")])
