@@ -47,6 +47,9 @@ def size_obstacle(experts: int, hidden: int, intermediate: int) -> str | None:
 
 
 def device_obstacle(device_type: str) -> str | None:
-    if device_type == "cuda" and abi.lib.wd_cuda_device_count() == 0:
-        return "this build of warpdecode has no CUDA back end"
+    if device_type == "cuda":
+        try:
+            abi.lib.wd_check_cuda()
+        except abi.Error as error:
+            return str(error)
     return None if device_type in ("cpu", "cuda") else f"the weights are on the device '{device_type}'"

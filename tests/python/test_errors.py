@@ -5,6 +5,8 @@ import torch
 from layers import E, H, I, K, random_batch, random_block, random_experts
 
 import warpdecode as wd
+from warpdecode import abi
+from warpdecode._operands import device_obstacle
 
 
 def refused(message):
@@ -106,3 +108,11 @@ def test_weights_on_the_meta_device_are_refused(device, part):
     getattr(block, part).to("meta")
     with pytest.raises(wd.InvalidArgumentError, match=f"{part} is on meta"):
         block(random_batch(2, device)[0])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU to use")
+def test_adapters_give_the_librarys_own_reason_for_having_no_gpu():
+    with pytest.raises(wd.Error) as refusal:
+        abi.lib.wd_check_cuda()
+    assert device_obstacle("cuda") == str(refusal.value)
+    assert device_obstacle("cpu") is None
