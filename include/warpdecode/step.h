@@ -20,8 +20,10 @@ enum { WD_MAX_HEADS = 1024, WD_MAX_CONTEXT = 1 << 30 };
 
 /* The input of a projection, and what is done to it first:
  *
- *   sum    = addend + x_scale * x, rounded to BF16
+ *   sum    = addend + x_scale * x
  *   normed = gain * sum / sqrt(mean(sum^2) + epsilon), or just the sum where there is no gain
+ *
+ * Both are worked out in FP32, and rounded once as they are stored.
  */
 typedef struct wd_input {
   size_t size;

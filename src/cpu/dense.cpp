@@ -16,38 +16,45 @@ namespace {
 
 constexpr int kTaskRows = 64;
 
-// Writes the token's gained sum, which may go where its normed one does, and returns the norm's factor.
-float prepare_token(const Input& input, int64_t token, uint16_t* gained) {
-  const Rows target{reinterpret_cast<uint8_t*>(gained), 0, WD_BF16};
-  std::array<double, kOctet> squares{};
+// Calls visit(column, sums, gained) for each slice of a token. Neither is rounded.
+template <class Visit>
+void for_each_slice(const Input& input, int64_t token, const Visit& visit) {
   Slice sum_storage;
-  Slice other{};
+  Slice other_storage{};
   for (int column = 0; column < input.width; column += kSliceColumns) {
     const size_t count = std::min(kSliceColumns, input.width - column);
     const Floats sums(sum_storage.data(), count);
+    const Floats others(other_storage.data(), count);
     load(input.x, token, column, sums);
-    if (input.addend.data != nullptr) load(input.addend, token, column, {other.data(), count});
-    scale_and_add(input.x_scale, sums, input.addend.data == nullptr ? nullptr : other.data());
-    store(target, 0, column, sums);
-    if (input.sum.data == nullptr && input.gain.data == nullptr) continue;
-    load(target, 0, column, sums);  // rounded
-    if (input.sum.data != nullptr) store(input.sum, token, column, sums);
-    if (input.gain.data == nullptr) continue;
-    load(input.gain, 0, column, {other.data(), count});
-    for (size_t first = 0; first < count; first += kOctet) {
-      for (int i = 0; i < kOctet; ++i) squares[i] += double{sums[first + i]} * sums[first + i];
-      for (int i = 0; i < kOctet; ++i) sums[first + i] *= other[first + i];
+    if (input.addend.data != nullptr) load(input.addend, token, column, others);
+    scale_and_add(input.x_scale, sums, input.addend.data == nullptr ? nullptr : others.data());
+    if (input.gain.data != nullptr) {
+      load(input.gain, 0, column, others);
+      for (size_t first = 0; first < count; first += kOctet) {
+        for (int i = 0; i < kOctet; ++i) others[first + i] *= sums[first + i];
+      }
     }
-    store(target, 0, column, sums);
+    visit(column, sums, input.gain.data == nullptr ? sums : others);
   }
+}
+
+// Writes the token's outputs, and its gained sum where there are rows for it. Returns the norm's factor.
+float prepare_token(const Input& input, int64_t token, const Rows& gained_rows) {
+  std::array<double, kOctet> squares{};
+  for_each_slice(input, token, [&](int column, Floats sums, Floats gained) {
+    if (input.sum.data != nullptr) store(input.sum, token, column, sums);
+    if (gained_rows.data != nullptr) store(gained_rows, token, column, gained);
+    for (size_t first = 0; first < sums.size() && input.gain.data != nullptr; first += kOctet) {
+      for (int i = 0; i < kOctet; ++i) squares[i] += double{sums[first + i]} * sums[first + i];
+    }
+  });
   const double mean_square = std::accumulate(squares.begin(), squares.end(), 0.0) / input.width;
   const float factor = input.gain.data == nullptr ? 1 : static_cast<float>(1 / std::sqrt(mean_square + input.epsilon));
-  for (int column = 0; column < input.width && input.normed.data != nullptr; column += kSliceColumns) {
-    const Floats values(sum_storage.data(), std::min(kSliceColumns, input.width - column));
-    load(target, 0, column, values);
-    for (float& value : values) value *= factor;
-    store(input.normed, token, column, values);
-  }
+  if (input.normed.data == nullptr) return factor;
+  for_each_slice(input, token, [&](int column, Floats /*sums*/, Floats gained) {
+    for (float& value : gained) value *= factor;
+    store(input.normed, token, column, gained);
+  });
   return factor;
 }
 
@@ -102,17 +109,15 @@ void project(const LinearCall& call, const LinearScratch& scratch, const Kernels
 }  // namespace
 
 void run(const wd_context& context, const Input& input) {
-  parallel_for(context.threads, input.tokens,
-               [&](int64_t token) { prepare_token(input, token, input.normed.row<uint16_t>(token)); });
+  parallel_for(context.threads, input.tokens, [&](int64_t token) { prepare_token(input, token, {}); });
 }
 
 void run(const wd_context& context, const LinearCall& call) {
   const Kernels kernels = choose_kernels(instruction_set(context), call.linear.format);
   const LinearScratch scratch = LinearScratch::in(context.workspace, call.input.width);
   for_each_chunk(call, [&](const LinearCall& chunk) {
-    parallel_for(context.threads, chunk.input.tokens, [&](int64_t token) {
-      scratch.factors[token] = prepare_token(chunk.input, token, scratch.gained.row<uint16_t>(token));
-    });
+    parallel_for(context.threads, chunk.input.tokens,
+                 [&](int64_t token) { scratch.factors[token] = prepare_token(chunk.input, token, scratch.gained); });
     const int matrices = chunk.linear.activated ? 1 : chunk.linear.count;
     for (int matrix = 0; matrix < matrices; ++matrix) project(chunk, scratch, kernels, matrix, context.threads);
   });

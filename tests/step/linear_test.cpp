@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "ops/linear/reference.h"
@@ -34,6 +35,27 @@ struct Arguments {
     linear.third = count > 2 ? &matrices[2] : nullptr;
   }
 };
+
+Table rounded(Table table) {
+  for (auto& row : table) {
+    for (double& value : row) value = round_to(static_cast<float>(value), WD_BF16);
+  }
+  return table;
+}
+
+// Empty if each value is the nearest in BF16, or as near but for FP32's errors.
+std::string compare_rounded_once(const Table& got, const Table& want) {
+  const Table nearest = rounded(want);
+  for (size_t row = 0; row < want.size(); ++row) {
+    for (size_t column = 0; column < want[row].size(); ++column) {
+      const double exact = want[row][column];
+      if (std::abs(got[row][column] - exact) <= std::abs(nearest[row][column] - exact) + 1e-5 * std::abs(exact))
+        continue;
+      return text("[", row, ",", column, "] is ", got[row][column], ", which is not ", exact, " rounded once");
+    }
+  }
+  return "";
+}
 
 struct Problem {
   LinearSpec spec;
@@ -130,8 +152,8 @@ struct Problem {
     run(variant, 0, spec.tokens);
     std::string of_y = compare_close(y.table(), want_y);
     if (!spec.prologue) return of_y;
-    return of_y + (sum.data == nullptr ? "" : compare_exact(sum.table(), want_sum)) +
-           compare_close(normed.table(), want_normed);
+    return of_y + (sum.data == nullptr ? "" : compare_exact(sum.table(), rounded(want_sum))) +
+           compare_rounded_once(normed.table(), want_normed);
   }
 };
 

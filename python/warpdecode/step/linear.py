@@ -129,11 +129,14 @@ def linear(
     return y, total
 
 
-def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    """RMSNorm alone."""
+def norm(x: Tensor, gain: Tensor, epsilon: float, addend: MaybeTensor = None, x_scale: float = 1.0) -> Tensor:
+    """RMSNorm alone, of addend + x_scale * x."""
     x = vectors(x, "x", "TK", x.device)
     gain, normed = vectors(gain, "gain", x.shape[1:], x.device), x.new_empty(x.shape)
-    source = abi.Input(tokens=x.shape[0], width=x.shape[1], x=x.data_ptr(), x_stride=row_stride(x))
+    source = abi.Input(tokens=x.shape[0], width=x.shape[1], x_scale=x_scale, x=x.data_ptr(), x_stride=row_stride(x))
+    if addend is not None:
+        addend = vectors(addend, "addend", x.shape, x.device)
+        source.addend, source.addend_stride = addend.data_ptr(), row_stride(addend)
     source.gain, source.epsilon, source.normed = gain.data_ptr(), epsilon, normed.data_ptr()
     call(abi.lib.wd_norm_forward, x.device, source)
     return normed

@@ -60,4 +60,4 @@ def run(plan: Plan, context: Any, embeddings: Tensor, positions: Tensor, ranks: 
     x, stream = run_layers(
         plan.layers, x, attend, tensor_model_parallel_all_reduce if ranks > 1 else None, hide_padding
     )
-    return norm(stream.add(x, alpha=plan.last_scale), *plan.norm)
+    return norm(x, *plan.norm, stream, plan.last_scale)

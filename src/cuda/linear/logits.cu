@@ -33,6 +33,11 @@ struct Board {
   Parts squares[kFewTokens];
 };
 
+__device__ __forceinline__ uint4 gained_octet(const uint4& weights, const uint4& gain) {
+  return {multiply_pairs(weights.x, gain.x), multiply_pairs(weights.y, gain.y), multiply_pairs(weights.z, gain.z),
+          multiply_pairs(weights.w, gain.w)};
+}
+
 // The grid is (blocks of rows, groups of tokens). Rows and tokens past the end repeat the last one.
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) normed_logits(const __grid_constant__ LinearCall call) {
   __shared__ Board board;
@@ -96,7 +101,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1) normed_logits(const 
       fmaf(board.dots[token][row].total() * scale, norm_factor(input, board.squares[token].total()), bias);
   store_real(y, call.output.y.dtype, result, stores);
   const uint4 normed =
-      scaled_octet(gained_octet(own, gain), norm_factor(input, board.squares[blockIdx.x % kFewTokens].total()));
+      Floats8::of(own).times(gain).rounded(norm_factor(input, board.squares[blockIdx.x % kFewTokens].total()));
   if (norms) input.normed.row<uint4>(first_token + blockIdx.x)[threadIdx.x] = normed;
 }
 

@@ -7,6 +7,15 @@ namespace {
 
 constexpr int kMostNormWarps = 16;
 
+__device__ __forceinline__ Floats8 load_sums(const Input& input, int token, int octet) {
+  const Floats8 x = Floats8::of(load_vector(input.x.row<uint4>(token) + octet));
+  Floats8 sums =
+      Floats8::of(load_vector_or_zeros(input.addend.row<uint4>(token) + octet, input.addend.data != nullptr));
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) sums.at[i] = fmaf(input.x_scale, x.at[i], sums.at[i]);
+  return sums;
+}
+
 __global__ void __launch_bounds__(kMostNormWarps* kWarpSize)
     norm_tokens(const __grid_constant__ Input input, const __grid_constant__ LinearScratch scratch, bool read_early) {
   __shared__ __align__(16) float squares[kMostNormWarps];
@@ -19,8 +28,8 @@ __global__ void __launch_bounds__(kMostNormWarps* kWarpSize)
   const auto gain_at = [&](int octet) {
     return load_vector_or_zeros(input.gain.row<uint4>(0) + octet, has_gain && octet < octets);
   };
+  const auto gained = [&](const Floats8& sums, const uint4& gain) { return has_gain ? sums.times(gain) : sums; };
   uint4 gain = gain_at(threadIdx.x);
-  uint4* gained = scratch.gained.row<uint4>(token);
   if (threadIdx.x < kMostNormWarps) squares[threadIdx.x] = 0;
   __syncthreads();
   wait_for_earlier_kernels();
@@ -28,16 +37,11 @@ __global__ void __launch_bounds__(kMostNormWarps* kWarpSize)
   float own = 0;
 #pragma unroll 1
   for (int octet = threadIdx.x; octet < octets; octet += blockDim.x) {
-    const uint4 x = load_vector(input.x.row<uint4>(token) + octet);
-    const uint4 addend = load_vector_or_zeros(input.addend.row<uint4>(token) + octet, input.addend.data != nullptr);
-    const uint4 sum = each_pair(x, addend, [&](uint32_t x_pair, uint32_t addend_pair) {
-      const uint32_t pair = pack_bf16(fmaf(input.x_scale, low_half(x_pair), low_half(addend_pair)),
-                                      fmaf(input.x_scale, high_half(x_pair), high_half(addend_pair)));
-      own = fmaf(high_half(pair), high_half(pair), fmaf(low_half(pair), low_half(pair), own));
-      return pair;
-    });
-    if (input.sum.data != nullptr) input.sum.row<uint4>(token)[octet] = sum;
-    gained[octet] = has_gain ? gained_octet(sum, gain) : sum;
+    const Floats8 sums = load_sums(input, token, octet);
+#pragma unroll
+    for (const float sum : sums.at) own = fmaf(sum, sum, own);
+    if (input.sum.data != nullptr) input.sum.row<uint4>(token)[octet] = sums.rounded();
+    if (scratch.gained.data != nullptr) scratch.gained.row<uint4>(token)[octet] = gained(sums, gain).rounded();
     gain = gain_at(octet + blockDim.x);
   }
   own = warp_sum(own);
@@ -51,7 +55,7 @@ __global__ void __launch_bounds__(kMostNormWarps* kWarpSize)
   if (input.normed.data == nullptr) return;
 #pragma unroll 1
   for (int octet = threadIdx.x; octet < octets; octet += blockDim.x) {
-    input.normed.row<uint4>(token)[octet] = scaled_octet(gained[octet], factor);
+    input.normed.row<uint4>(token)[octet] = gained(load_sums(input, token, octet), gain_at(octet)).rounded(factor);
   }
 }
 

@@ -39,7 +39,7 @@ void check_pointers(const AttentionCall& call) {
 void run(const wd_context& context, const Input& input) {
   Launcher launcher(context);
   if (!capturing(context)) check_pointers(input);
-  launch_norm(launcher, input, {nullptr, input.normed}, false);
+  launch_norm(launcher, input, {}, false);
 }
 
 void run(const wd_context& context, const LinearCall& call) {

@@ -8,7 +8,7 @@
 
 namespace wd::cuda {
 
-// Leaves the gained sums in scratch.gained, which may be input.normed, and the factors wherever that is not null.
+// Leaves the gained sums and the factors in the scratch, if there is one.
 void launch_norm(Launcher& launcher, const Input& input, const LinearScratch& scratch, bool read_early);
 
 // Both are for a call of up to LinearScratch::kChunkTokens tokens; the first for one that is_like_logits().

@@ -25,7 +25,7 @@ Vector reference_sum(const Input& input, int64_t token) {
   Vector sum(input.width);
   for (int k = 0; k < input.width; ++k) {
     const float addend = input.addend.data == nullptr ? 0 : input.addend.load(token, k);
-    sum[k] = round_to(std::fma(input.x_scale, input.x.load(token, k), addend), WD_BF16);
+    sum[k] = std::fma(input.x_scale, input.x.load(token, k), addend);
   }
   return sum;
 }

@@ -1,5 +1,4 @@
-// The float64 oracle of a dense projection. Only the sum is rounded, as the call defines it. All tensors are host
-// memory.
+// The float64 oracle of a dense projection. Only the sum is rounded, to FP32. All tensors are host memory.
 #pragma once
 
 #include <cstdint>

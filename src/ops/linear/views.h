@@ -10,7 +10,7 @@
 namespace wd {
 
 // A projection multiplies by the gained sum, BF16(gain * sum), and applies the norm's factor to each dot product. So
-// nothing has to wait for the mean square. `normed` is the gained sum times that factor.
+// nothing has to wait for the mean square. `normed` does wait, and is rounded once.
 struct Input {
   int64_t tokens;
   int width;
