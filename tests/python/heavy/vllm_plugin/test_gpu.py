@@ -49,13 +49,15 @@ def serve(folder, **options):
 
     Seeded noise chooses the tokens, so engines get nearly the same ones. A tiny model's greedy text is one short loop.
     Each case has many prompts, since one near-tie of the router in a prompt shifts the error of all that follows it.
+    With a dozen long ones, chance moves their median by 2%, which is all that separates some BF16 engines.
     """
     with engine(folder, GRAPHS, **(SIZES | options)) as llm:
         sample = functools.partial(generate, llm, temperature=2)
+        crowd = {"lengths": [3 + 7 * row % 23 for row in range(70)], "shortest": 1, "stagger": 1, "prefixes": 35}
         return (
-            [one for seed in range(12) for one in sample(lengths=(400,), seed=seed, shortest=20 + seed)],
+            [one for seed in range(96) for one in sample(lengths=(400,), seed=seed, shortest=12 + seed % 8)],
             [one for seed in range(12, 18) for one in sample(seed=seed, shortest=seed)],
-            sample(lengths=[3 + 7 * row % 23 for row in range(70)], shortest=1, stagger=1, prefixes=35),
+            [one for seed in range(30, 33) for one in sample(seed=seed, **crowd)],
         )
 
 
