@@ -28,7 +28,10 @@ def test_three_matrices_after_a_sum_and_a_norm(device, format):
     y, total = layer(x, addend, residual, torch.float32)
 
     assert torch.equal(total, (addend.float() + 0.5 * x.float()).bfloat16())
-    result = normed(addend.double() + 0.5 * x.double(), gain) @ torch.cat([wd.dequantize(one, format)[0] for one in matrices]).double().T
+    result = (
+        normed(addend.double() + 0.5 * x.double(), gain)
+        @ torch.cat([wd.dequantize(one, format)[0] for one in matrices]).double().T
+    )
     result[:, 128:152] += matrices[1].bias
     assert_close(y, residual + 3 * result)
 
