@@ -1,5 +1,7 @@
 """Greedy text on trained weights: a small MoE, and a dense model whose MLPs are cut by neurons into experts."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -37,20 +39,27 @@ def answers(model, tokenizer):
     for prompt in PROMPTS:
         chat = [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
-        output = model.generate(
-            **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True, return_dict_in_generate=True
-        )
-        yield output.sequences[0, inputs.input_ids.shape[1] :].tolist(), torch.cat(output.logits)
+        text = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+        yield text[0, inputs.input_ids.shape[1] :].tolist(), text
 
 
-def assert_same_or_near_tie(ours, theirs, their_logits, tokenizer):
+@torch.no_grad()
+def with_exact_logits(model, found):
+    """In FP32, since BF16 can move a logit by far more than a near-tie."""
+    exact = copy.deepcopy(model).float()
+    return [(tokens, exact(text[:, :-1]).logits[0, -len(tokens) :]) for tokens, text in found]
+
+
+def assert_same_or_near_tie(ours, theirs, logits, tokenizer):
     step = next((step for step, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
     if step is None:
         print(f"  same {len(ours)} tokens: {tokenizer.decode(ours)!r}")
         return
-    best, chosen = their_logits[step, theirs[step]].item(), their_logits[step, ours[step]].item()
-    pair = f"{tokenizer.decode(theirs[step])!r} ({best}) and {tokenizer.decode(ours[step])!r} ({chosen})"
-    print(f"  after {step} tokens, {tokenizer.decode(ours[:step])!r}, stock has {pair}")
+    best, chosen = logits[step].max().item(), logits[step, ours[step]].item()
+    pair = (
+        f"{tokenizer.decode(logits[step].argmax())!r} ({best:.2f}) and {tokenizer.decode(ours[step])!r} ({chosen:.2f})"
+    )
+    print(f"  after {step} tokens, {tokenizer.decode(ours[:step])!r}, FP32 has {pair}")
     assert best - chosen <= NEAR_TIE * torch.finfo(torch.bfloat16).eps * 2 ** torch.tensor(best).abs().log2().floor()
 
 
@@ -59,7 +68,7 @@ def test_greedy_text_is_the_same_up_to_a_near_tie(device, name, library_calls):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     model = (as_mixtral(model) if name == DENSE else model).to(device)
-    stock = list(answers(model, tokenizer))
+    stock = with_exact_logits(model, answers(model, tokenizer))
     assert "Paris" in tokenizer.decode(stock[0][0])
     for kind in ("experts", "block"):
         model.set_experts_implementation("warpdecode") if kind == "experts" else wd.accelerate(model)
