@@ -1,5 +1,6 @@
 """Reads one of vLLM's models into the operands of a whole decode step."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,10 +85,20 @@ def _rotary(module: Any) -> tuple[Any, bool]:
     return rope, not rope.is_neox_style
 
 
+def _require_batches(attention: Any) -> None:
+    """A step reads these from the forward context, when it is too late to tell the user that vLLM keeps the steps."""
+    require_reviewed(inspect.getmodule(attention.forward), "get_attention_context")  # which shows where they lie
+    backend = attention.attn_backend
+    fields = getattr(backend.get_builder_cls().build.__annotations__.get("return"), "__dataclass_fields__", ())
+    for field in ("max_query_len", "seq_lens", "block_table"):
+        require(field in fields, f"the batches of {backend.get_name()} have no {field}")
+
+
 def _require_cache(attention: Any) -> None:
     backend, kernels = attention.attn_backend.get_name(), attention.impl
     require(backend in ("FLASH_ATTN", "TRITON_ATTN"), f"the attention back end is {backend}")
     require_plain(attention, "forward")
+    _require_batches(attention)
     require_reviewed(kernels, "do_kv_cache_update")  # which shows the cache's layout
     require(attention.kv_cache_torch_dtype == torch.bfloat16, f"the cache's dtype is {attention.kv_cache_dtype}")
     size = attention.head_size

@@ -44,10 +44,11 @@ def _angles(rope: Any) -> Sequence[Tensor | None]:
 
 def run(plan: Plan, context: Any, embeddings: Tensor, positions: Tensor, ranks: int) -> Tensor:
     """Returns the hidden states that the head takes."""
-    batches = [context.attn_metadata[cache.layer_name] for cache in plan.caches]
+    names = [cache.layer_name for cache in plan.caches]
+    batches = [context.attn_metadata[name] for name in names]
     # Padding has no slot, and a length of 0 keeps it from the cache. Layers of one kind share their batch.
-    kinds = {id(batch): batch for batch in batches}
-    lengths = {key: batch.seq_lens * (batch.slot_mapping[: len(positions)] >= 0) for key, batch in kinds.items()}
+    kinds = {id(batch): (batch, context.slot_mapping[name]) for name, batch in zip(names, batches, strict=True)}
+    lengths = {key: batch.seq_lens * (slots[: len(positions)] >= 0) for key, (batch, slots) in kinds.items()}
 
     def attend(index: int, qkv: Sequence[Tensor]) -> Tensor:
         layer, batch = plan.layers[index], batches[index]

@@ -1,6 +1,6 @@
 """Lets vLLM's CUDA wheel run whole engines on a CPU. It is a plugin of its own, so that worker processes load it too.
 
-The scheduler, the GPU model runner, the models, the loaders and FlashAttention's back end are vLLM's. Triton's
+The scheduler, the GPU model runner, the models, the loaders and the attention back ends are vLLM's. Triton's
 interpreter runs the runner's kernels, torch stands in for the compiled ones, and a graph is a call that is made again.
 """
 
@@ -30,6 +30,10 @@ def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale,
         sinks = torch.full(q.shape[1:2], -torch.inf) if s_aux is None else s_aux.float()
         scores = torch.cat([scores.where(visible, -torch.inf), sinks[:, None, None].expand(-1, last - first, 1)], 2)
         out[first:last] = torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., :-1], values)
+
+
+def attend_as_triton(*, sinks, **call):
+    attend(s_aux=sinks, **call)
 
 
 def multiply_fp8_blocks(_, layer, x, bias=None):
@@ -71,13 +75,31 @@ def captured_sizes_and_experts(model):
     return sorted(model._warm), model._runners[0].moe_config.num_local_experts
 
 
+def _keep_capture_sizes():
+    """The CPU's platform drops them, and Triton's attention back end reads them."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keep(_, config):
+        sizes = config.compilation_config.cudagraph_capture_sizes
+        update(config)
+        config.compilation_config.cudagraph_capture_sizes = sizes
+
+    CpuPlatform.check_and_update_config = classmethod(keep)
+
+
 def _attention():
     from vllm.platforms.cpu import CpuPlatform
-    from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.attention.backends import flash_attn, triton_attn
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     flash_attn.reshape_and_cache_flash, flash_attn.flash_attn_varlen_func = store_in_cache, attend
     flash_attn.get_flash_attn_version, flash_attn.flash_attn_supports_sinks = lambda **_: 2, lambda: True
-    CpuPlatform.get_attn_backend_cls = lambda *_, **__: f"{flash_attn.__name__}.FlashAttentionBackend"
+    triton_attn.triton_reshape_and_cache_flash, triton_attn.unified_attention = store_in_cache, attend_as_triton
+    CpuPlatform.get_attn_backend_cls = classmethod(
+        lambda _, chosen, *__, **___: (chosen or AttentionBackendEnum.FLASH_ATTN).get_path()
+    )
 
 
 def _moe():
@@ -121,6 +143,7 @@ def register():
     CpuPlatform.support_static_graph_mode = classmethod(lambda _: True)
     CpuPlatform.get_global_graph_pool = lambda _: None
     CudaGraphManager.capture = capture
+    _keep_capture_sizes()
     _attention()
     _moe()
     _quantised_kernels()

@@ -9,6 +9,7 @@ from engines import VOCABULARY, assert_close_to, engine, generate, save
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import override_forward_context
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata, FlashAttentionMetadataBuilder
 
 from warpdecode import _forward, abi
 from warpdecode.vllm import step
@@ -47,6 +48,17 @@ def test_whole_steps(family, format, dense_format, tmp_path, said, steps):
         steps.clear()
         assert_close_to(model, generate(llm))
     assert said == [f"warpdecode runs whole MoE blocks in {format or 'bf16'}; {STEPS}"]
+    assert {(1, 0), (4, 1), (8, 3)} <= set(steps)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt-oss"])
+def test_whole_steps_beside_tritons_attention(family, tmp_path, steps):
+    model = save(tmp_path, family)
+    with engine(tmp_path, GRAPHS, attention_backend="TRITON_ATTN") as llm:
+        steps.clear()
+        assert_close_to(model, generate(llm))
+        kinds = llm.apply_model(lambda served: {cache.attn_backend.get_name() for cache in served._plan().caches})
+    assert kinds == [{"TRITON_ATTN"}]
     assert {(1, 0), (4, 1), (8, 3)} <= set(steps)
 
 
@@ -152,6 +164,18 @@ def test_a_rope_that_makes_its_table_in_another_way_keeps_its_steps(tmp_path, mo
                 monkeypatch.delattr(owner, "_compute_cos_sin_cache")
         steps.clear()
         assert_close_to(model, generate(llm))
+    assert not steps
+
+
+@pytest.mark.parametrize("field", ["max_query_len", "seq_lens", "block_table"])
+def test_a_back_end_whose_batches_lack_a_field_keeps_its_steps(field, tmp_path, monkeypatch, said, steps):
+    others = [name for name in FlashAttentionMetadata.__dataclass_fields__ if name != field]
+    renamed = dataclasses.make_dataclass("Renamed", others)
+    monkeypatch.setitem(FlashAttentionMetadataBuilder.build.__annotations__, "return", renamed)
+    model = save(tmp_path, "qwen3")
+    with engine(tmp_path) as llm:
+        assert_close_to(model, generate(llm))
+    assert said[0].endswith(f"leaves decode steps to vLLM (the batches of FLASH_ATTN have no {field})")
     assert not steps
 
 
